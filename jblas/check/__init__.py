@@ -1,0 +1,1 @@
+"""`python -m jblas check`: verifies every kernel that the present device can run."""

@@ -1,0 +1,221 @@
+"""A gemm problem with random inputs, and its answer in float64 NumPy."""
+
+import dataclasses
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import expit
+
+import jblas
+from jblas import mx
+from jblas.lowering.batches import fold_batch_into_rows
+from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS
+
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x * expit(x),
+    "sigmoid": expit,
+}
+
+
+def mx_values(codes: np.ndarray, scales: np.ndarray, format: str, axis: int) -> np.ndarray:
+    """Decodes MX to float64 with NumPy's own types, apart from jblas's decoders."""
+    powers = np.where(scales == NAN_SCALE, np.nan, 2.0 ** (scales.astype(int) - SCALE_BIAS))
+    powers = powers.take(np.arange(codes.shape[axis]) // BLOCK, axis)
+    return codes.view(FORMATS[format].element).astype(np.float64) * powers
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One call of `gemm`.
+
+    Attributes:
+      a: a dtype, or an MX format with blocks along k, or "<format>/free" for the other axis.
+      b: likewise.
+      trans: the flags of `a` and `b`.
+      terms: which of alpha, c, beta and bias are given. "alpha=0" and "beta=0" also fill what
+        they multiply with NaN. A trailing "*" gives one for each batch entry; `c` always is.
+      batch_a: the batch shape of `a`.
+      batch_b: likewise.
+      special: "zeros" for all-zero MX blocks; "nonfinite" for some NaN and Inf, in scales too;
+        "tiny" and "huge" for MX values past float32's normal range: `b` is so, `a` the opposite.
+    """
+
+    m: int
+    n: int
+    k: int
+    a: str = "float32"
+    b: str = "float32"
+    trans: str = "NN"
+    terms: str = ""
+    activation: str | None = None
+    out: str | None = None
+    batch_a: tuple[int, ...] = ()
+    batch_b: tuple[int, ...] = ()
+    special: str = ""
+
+    def __str__(self) -> str:
+        batch = f"{list(self.batch_a)}x{list(self.batch_b)}" if self.batch_a or self.batch_b else ""
+        out = self.out and f"to {self.out}"
+        words = [f"{self.m}x{self.n}x{self.k}", self.a, self.b, self.trans, batch, self.terms]
+        return " ".join(filter(None, [*words, self.activation, out, self.special]))
+
+    @property
+    def needs_x64(self) -> bool:
+        return bool({self.a, self.b, self.out} & {"float64", "complex128"})
+
+    def inputs(self) -> dict[str, Any]:
+        """Returns the array arguments of `gemm`."""
+        return {name: argument for name, (argument, _) in self._data.items()}
+
+    def compute(self, inputs: dict[str, Any]) -> Array:
+        """Calls `gemm` on the current backend."""
+        return jblas.gemm(
+            **inputs,
+            trans_a=self.trans[0],
+            trans_b=self.trans[1],
+            activation=self.activation,
+            out_dtype=self.out,
+        )
+
+    def call(self) -> Gemm:
+        """Returns the call as a kernel would receive it."""
+        inputs = self.inputs()
+        operands = {
+            name: x.storage if isinstance(x, mx.MXArray) else jnp.asarray(x)
+            for name, x in inputs.items()
+        }
+        call = Gemm(
+            **operands,
+            trans_a=self.trans[0],
+            trans_b=self.trans[1],
+            activation=self.activation,
+            out_dtype=jax.eval_shape(self.compute, inputs).dtype,
+        )
+        return fold_batch_into_rows(call.with_one_batch_rank())
+
+    def error(self, result: Any) -> float:
+        """Returns the worst error of `result` as a share of what is allowed: at most 1 passes."""
+        result = np.asarray(result)
+        expected, magnitude = self._expected
+        result = result.reshape(expected.shape)
+        if np.issubdtype(result.dtype, np.integer):
+            return 0.0 if np.array_equal(result, expected) else np.inf
+        out = jnp.finfo(result.dtype)
+        wide_factors = {self.a, self.b} & {"float64", "complex128"}
+        unit = float(np.finfo(np.float64 if wide_factors else np.float32).eps)
+        # Rounding errors grow as the root of k in practice: this is far below the usual bound.
+        allowed = (8 + np.sqrt(self.k)) * unit * magnitude + float(out.smallest_normal)
+        allowed = allowed + (float(out.eps) / 2 + 2 * unit) * np.abs(expected)
+        result, finite = result.astype(expected.dtype), np.isfinite(expected)
+        if np.iscomplexobj(expected):
+            specials_agree = not np.isfinite(result[~finite]).any()
+        else:
+            specials_agree = np.array_equal(result[~finite], expected[~finite], equal_nan=True)
+        if not specials_agree or not np.isfinite(result[finite]).all():
+            return np.inf
+        errors = np.abs(result[finite] - expected[finite])
+        return float((errors / np.nan_to_num(allowed[finite], nan=0.0).clip(1e-300)).max(initial=0))
+
+    @functools.cached_property
+    def _expected(self) -> tuple[np.ndarray, np.ndarray]:
+        """The answer, and the sum of the magnitudes of its terms."""
+        values = {name: value for name, (_, value) in self._data.items()}
+        a, b = (
+            {"N": x, "T": x.mT, "C": x.mT.conj()}[flag]
+            for x, flag in zip((values["a"], values["b"]), self.trans, strict=True)
+        )
+        alpha, beta = (np.asarray(values.get(n, 1.0))[..., None, None] for n in ("alpha", "beta"))
+        c = values.get("c", 0.0)
+        bias = values["bias"][..., None, :] if "bias" in values else 0.0
+
+        def total(raw: Any, alpha: Any, c: Any, beta: Any, bias: Any) -> np.ndarray:
+            return np.where(alpha == 0, 0, alpha * raw) + np.where(beta == 0, 0, beta * c) + bias
+
+        with np.errstate(all="ignore"):
+            return (
+                _ACTIVATIONS[self.activation](total(a @ b, alpha, c, beta, bias)),
+                total(np.abs(a) @ np.abs(b), *map(np.abs, (alpha, c, beta, bias))),
+            )
+
+    @functools.cached_property
+    def _data(self) -> dict[str, tuple[Any, np.ndarray]]:
+        """Each argument, with its exact value."""
+        rng = np.random.default_rng(zlib.crc32(str(self).encode()))
+        terms = self.terms.split()
+        data = {
+            "a": self._matrix(rng, "a", self.batch_a, self.m, self.trans[0] == "N"),
+            "b": self._matrix(rng, "b", self.batch_b, self.n, self.trans[1] != "N"),
+        }
+        dense = [kind for kind in (self.a, self.b) if kind.split("/")[0] not in FORMATS]
+        wide = [kind for kind in dense if np.dtype(kind).itemsize > 1]
+        dtype = "int32" if dense == ["int8", "int8"] else jnp.result_type(*wide or ["float32"]).name
+        factor = "float32" if np.dtype(dtype).itemsize == 2 else dtype
+        batch = np.broadcast_shapes(self.batch_a, self.batch_b)
+        for term in terms:
+            name = term.removesuffix("*").removesuffix("=0")
+            core = {"c": (self.m, self.n), "bias": (self.n,)}.get(name, ())
+            shape = (*(batch if term.endswith("*") or name == "c" else ()), *core)
+            x = _random(rng, shape, dtype if core else factor)
+            if term.endswith("=0"):
+                x[...] = 0
+            elif name == "c" and "beta=0" in terms:
+                x[...] = np.nan
+            data[name] = x, _exact(x)
+        return data
+
+    def _matrix(
+        self, rng: np.random.Generator, name: str, batch: tuple[int, ...], free: int, k_last: bool
+    ) -> tuple[Any, np.ndarray]:
+        kind, _, along_free = getattr(self, name).partition("/")
+        shape = (*batch, free, self.k) if k_last else (*batch, self.k, free)
+        # Sums near 1 keep the activations away from their flat parts.
+        exponent = -round(np.log2(max(self.k, 1)) / 2) if name == "b" else 0
+        extreme = {"tiny": -1, "huge": 1}.get(self.special, 0) * (1 if name == "b" else -1)
+        poisoned = "alpha=0" in self.terms or self.special == "nonfinite"
+        if kind not in FORMATS:
+            x = _random(rng, shape, kind, 2.0 ** (120 * extreme or exponent))
+            if poisoned and x.size and kind != "int8":
+                x.flat[rng.integers(x.size, size=2)] = np.array([np.nan, np.inf]).astype(kind)
+            return x, _exact(x)
+
+        fmt = FORMATS[kind]
+        axis = -1 if k_last != bool(along_free) else -2
+        codes = rng.integers(fmt.largest_code + 1, size=shape, dtype=np.uint8)
+        codes |= rng.integers(2, size=shape, dtype=np.uint8) * np.uint8(fmt.sign_mask)
+        blocks = list(shape)
+        blocks[axis] = -(-shape[axis] // BLOCK)
+        centre = SCALE_BIAS + exponent - fmt.max_exponent + 131 * extreme
+        scales = (centre + rng.integers(-2, 3, size=blocks)).clip(0, 254).astype(np.uint8)
+        if self.special == "zeros":
+            is_zero = rng.random(blocks) < 0.3
+            scales[is_zero] = 0
+            codes[is_zero.take(np.arange(shape[axis]) // BLOCK, axis)] = 0
+        if poisoned and codes.size:
+            scales.flat[rng.integers(scales.size)] = NAN_SCALE
+            if fmt.bits == 8:
+                codes.flat[rng.integers(codes.size, size=2)] = fmt.largest_code + 1, 0xFF
+        return mx.from_codes(codes, scales, kind, axis), mx_values(codes, scales, kind, axis)
+
+
+def _random(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: str, scale: float = 1.0
+) -> np.ndarray:
+    if dtype.startswith("int"):
+        return np.asarray(rng.integers(-128, 128, size=shape), dtype)
+    x = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if "complex" in dtype else 0)
+    # Devices may flush subnormal inputs.
+    x = np.asarray(x * scale)
+    return np.where(np.abs(x) < 2.0**-126, 0, x).astype(dtype)
+
+
+def _exact(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)

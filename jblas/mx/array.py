@@ -1,0 +1,130 @@
+"""`MXArray`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jblas
+from jblas.mx.placement import on_any_mesh
+from jblas.primitives.mx.storage import BlockScaled
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class MXArray:
+    """A block-scaled array, made by `mx.quantize` or `mx.from_codes`.
+
+    It is a pytree of two uint8 arrays with the axes of the array that it stands for, so `jit`,
+    `vmap`, `scan` and `device_put` treat it as they would that array. It is frozen: it has no
+    gradient.
+    """
+
+    __slots__ = ("_storage", "_transposed")
+    # Makes NumPy defer to `__rmatmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, storage: BlockScaled, transposed: bool = False) -> None:
+        self._storage = storage
+        # A transposed matrix is a view until its leaves are needed, so `x @ w.T` copies nothing.
+        self._transposed = transposed
+
+    def as_stored(self) -> tuple[BlockScaled, bool]:
+        """Returns the storage, and whether this array is its matrix transpose."""
+        return self._storage, self._transposed
+
+    @property
+    def storage(self) -> BlockScaled:
+        return self._storage.map(jnp.matrix_transpose) if self._transposed else self._storage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._storage.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else shape
+
+    @property
+    def ndim(self) -> int:
+        return self._storage.ndim
+
+    @property
+    def format(self) -> str:
+        return self._storage.format.name
+
+    @property
+    def axis(self) -> int:
+        """The axis along which the blocks run, counted from 0."""
+        axis = self._storage.axis
+        return 2 * self.ndim - 3 - axis if self._transposed and axis >= self.ndim - 2 else axis
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self._storage))
+
+    @property
+    def codes(self) -> Array:
+        """uint8, one element code for each entry."""
+        return _codes(self.storage)
+
+    @property
+    def scales(self) -> Array:
+        """uint8 E8M0 bytes: this array's shape, with one entry for each block along `axis`."""
+        return _scales(self.storage)
+
+    @property
+    def mT(self) -> "MXArray":
+        """The array with its last two axes swapped. The blocks stay as they are."""
+        if self.ndim < 2:
+            raise ValueError(f"MXArray.mT needs at least two axes, got shape {self.shape}")
+        return MXArray(self._storage, not self._transposed)
+
+    @property
+    def T(self) -> "MXArray":
+        """The array with its axes reversed. The blocks stay as they are."""
+        return self.mT if self.ndim == 2 else MXArray(self.storage.map(jnp.transpose))
+
+    def __matmul__(self, other: Any) -> Array:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return _matmul(other, self)
+
+    def __repr__(self) -> str:
+        if not all(hasattr(leaf, "shape") for leaf in self._leaves(self._storage)):
+            return f"MXArray({self._storage})"
+        return f"MXArray(shape={self.shape}, format={self.format!r}, axis={self.axis})"
+
+    @staticmethod
+    def _leaves(storage: BlockScaled) -> tuple[Array, Array]:
+        return storage.data, storage.stored_scales
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        storage = self.storage
+        return self._leaves(storage), (storage.format, storage.padding)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        leaves, static = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, ("data", "stored_scales"))
+        return list(zip(keys, leaves, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "MXArray":
+        return cls(BlockScaled(*leaves, *static))
+
+
+@jax.jit
+def _codes(storage: BlockScaled) -> Array:
+    return on_any_mesh(BlockScaled.codes, storage)
+
+
+@jax.jit
+def _scales(storage: BlockScaled) -> Array:
+    return on_any_mesh(BlockScaled.scales, storage)
+
+
+def _matmul(a: Any, b: Any) -> Array:
+    """`gemm`, with NumPy's rule for vectors."""
+    vectors = [axis for axis, x in ((-2, a), (-1, b)) if getattr(x, "ndim", None) == 1]
+    if not vectors:
+        return jblas.gemm(a, b)
+    a, b = (jax.tree.map(lambda leaf: leaf[None], x) if x.ndim == 1 else x for x in (a, b))
+    return jblas.gemm(a, b, trans_b="T" if -1 in vectors else "N").squeeze(vectors)

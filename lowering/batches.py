@@ -1,0 +1,51 @@
+"""Batch handling that the kernels of all platforms share."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.storage import BlockScaled
+
+
+def fold_batch_into_rows(call: Gemm) -> Gemm:
+    """Returns one tall product if only `a` and `c` are batched, so that `b` is read once.
+
+    No data moves. The result differs from that of `call` by a reshape.
+    """
+    batch = call.batch_shape
+    stacked = {name: x for name, x in call.operands.items() if name in ("a", "c")}
+    shared = {name: x for name, x in call.operands.items() if name not in stacked}
+    if (
+        not batch
+        or any(x.shape[:-2] != batch for x in stacked.values())
+        or any(math.prod(x.shape[: len(batch)]) != 1 for x in shared.values())
+        or call.trans_a != "N"
+        or (isinstance(call.a, BlockScaled) and call.a.matrix_axis != -1)
+    ):
+        return call
+    tall = jax.tree.map(lambda x: lax.collapse(x, 0, x.ndim - 1), stacked)
+    return call.replace(**tall, **jax.tree.map(lambda x: x.reshape(x.shape[len(batch) :]), shared))
+
+
+def batch_strides(operand_batch: tuple[int, ...]) -> list[int]:
+    """Returns how many entries of an operand each batch axis steps over: 0 where it broadcasts."""
+    return [
+        0 if size == 1 else math.prod(operand_batch[axis + 1 :])
+        for axis, size in enumerate(operand_batch)
+    ]
+
+
+def batch_entry(flat: Any, batch: tuple[int, ...], operand_batch: tuple[int, ...]) -> Any:
+    """Maps an int32 index into the flattened batch to one into an operand's flattened batch."""
+    if operand_batch == batch:
+        return flat
+    entry: Any = 0
+    for axis, stride in enumerate(batch_strides(operand_batch)):
+        if stride:
+            outer = lax.div(flat, jnp.int32(math.prod(batch[axis + 1 :])))
+            entry += lax.rem(outer, jnp.int32(batch[axis])) * stride
+    return entry

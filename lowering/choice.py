@@ -1,0 +1,190 @@
+"""Chooses a kernel for each call while it is lowered."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import mlir
+
+from jblas.lowering.batches import fold_batch_into_rows
+from jblas.lowering.kernel import Kernel, Target
+from jblas.primitives.epilogue import Epilogue
+from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.storage import BlockScaled
+from jblas.primitives.routine import Call, Form, lower_with
+from jblas.primitives.signature import mesh_of
+
+REFERENCE = "xla"
+
+# Each module has `KERNELS`, a list for each routine with the most preferred first. They are
+# imported on first use, as Pallas and LLVM are slow to load.
+_KERNEL_MODULES = {
+    ("cpu", "native"): "jblas.lowering.cpu",
+    ("cuda", "pallas"): "jblas.lowering.gpu",
+    ("tpu", "pallas"): "jblas.lowering.tpu",
+    ("cpu", "interpret"): "jblas.lowering.tpu",
+    ("cuda", "interpret"): "jblas.lowering.tpu",
+    ("tpu", "interpret"): "jblas.lowering.tpu",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The kernel that one call gets, and why each of the others does not."""
+
+    call: str
+    platform: str
+    kernel: str
+    declined: dict[str, str]
+
+
+_recorder: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar(
+    "recorder", default=None
+)
+
+
+@contextlib.contextmanager
+def record_choices() -> Iterator[list[Choice]]:
+    """Collects the choices made for whatever is lowered inside the block."""
+    choices: list[Choice] = []
+    token = _recorder.set(choices)
+    try:
+        yield choices
+    finally:
+        _recorder.reset(token)
+
+
+@functools.cache
+def _load(module: str) -> dict[str, list[Kernel]] | str:
+    """Returns a module's kernels, or why there are none."""
+    try:
+        return importlib.import_module(module).KERNELS
+    except ImportError as error:
+        warnings.warn(f"jblas cannot load {module}, and will use XLA: {error}", stacklevel=1)
+        return f"{module} cannot be loaded: {error}"
+
+
+def candidates(routine: str, platform: str, backend: str) -> list[Kernel] | str:
+    """Returns a backend's kernels for a routine, or why it has none."""
+    module = _KERNEL_MODULES.get((platform, backend))
+    if module is None:
+        return f"it does not run on the {platform} platform"
+    kernels = _load(module)
+    if isinstance(kernels, str):
+        return kernels
+    return [kernel for kernel in kernels.get(routine, []) if kernel.backend == backend]
+
+
+def _choose(
+    call: Call, target: Target, obstacle: str | None
+) -> tuple[Kernel | None, dict[str, str]]:
+    """Returns the kernel, or None for the reference, and the reasons of those passed over."""
+    if call.backend == REFERENCE:
+        return None, {}
+    auto = call.backend == "auto"
+    backend = call.backend if not auto else "native" if target.platform == "cpu" else "pallas"
+    kernels = obstacle or candidates(call.routine, target.platform, backend)
+    declined = {backend: kernels} if isinstance(kernels, str) else {}
+    able = []
+    for kernel in [] if isinstance(kernels, str) else kernels:
+        reason = kernel.declines(call, target)
+        if reason is None:
+            able.append(kernel)
+            reason = kernel.declines_auto(call, target)
+        if reason is None:
+            return kernel, declined
+        declined[kernel.name] = reason
+    if auto:
+        return None, declined
+    if able:
+        del declined[able[0].name]
+        return able[0], declined
+    reasons = "".join(f"\n  {name}: {reason}" for name, reason in declined.items())
+    raise NotImplementedError(f"backend {backend!r} cannot run {_describe(call)}{reasons}")
+
+
+def _obstacle(ctx: Any, backend: str) -> str | None:
+    """Returns why no kernel applies to this lowering, whatever the routine."""
+    if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+        return "kernels need static shapes"
+    if backend == "auto" and ctx.module_context.lowering_parameters.for_export:
+        return "an exported program must run without jblas"
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        devices = 1
+        for axis, size in context.mesh.shape.items():
+            devices *= 1 if axis in context.manual_axes else size
+    else:
+        devices = context.num_devices
+    if devices > 1:
+        return "the program spans several devices; a kernel runs on each only inside shard_map"
+    return None
+
+
+def _target(ctx: Any, platform: str) -> Target:
+    device = (
+        mesh_of(ctx.avals_in).abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    )
+    if device is None and jax.default_backend() == {"cuda": "gpu"}.get(platform, platform):
+        return Target(platform, jax.local_devices()[0].device_kind)
+    return Target(platform, device and device.device_kind)
+
+
+def _describe(call: Call) -> str:
+    def type_of(x: Any) -> str:
+        name = x.format if isinstance(x, BlockScaled) else x.dtype
+        return f"{name}[{','.join(map(str, x.shape))}]"
+
+    operands = [f"{name}={type_of(x)}" for name, x in call.operands.items()]
+    flags = [
+        f"{field.name}={getattr(call, field.name)}"
+        for field in dataclasses.fields(call)
+        if field.metadata.get("static")
+        and field.name != "backend"
+        and getattr(call, field.name) != field.default
+    ]
+    return f"{call.routine}({', '.join(operands + flags)})"
+
+
+def _record(call: Call, platform: str, kernel: Kernel | None, declined: dict[str, str]) -> None:
+    if (choices := _recorder.get()) is not None:
+        choices.append(
+            Choice(_describe(call), platform, kernel.name if kernel else REFERENCE, declined)
+        )
+
+
+def _lower_gemm(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
+    def run(call: Gemm) -> Array:
+        if any(size == 0 for size in call.sizes.values()):
+            _record(call, platform, None, {"kernels": "the product is empty"})
+            return call.reference()
+        obstacle, target = _obstacle(ctx, call.backend), _target(ctx, platform)
+        folded = call if obstacle else fold_batch_into_rows(call)
+        kernel, declined = _choose(folded, target, obstacle)
+        _record(call, platform, kernel, declined)
+        return jnp.reshape(kernel.run(folded, target), call.shape) if kernel else call.reference()
+
+    return lower_with(run, ctx, *values, form=form)
+
+
+def _lower_elementwise(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
+    def run(call: Call) -> Array:
+        _record(call, platform, None, {"kernels": "XLA fuses elementwise work with its neighbours"})
+        return call.reference()
+
+    return lower_with(run, ctx, *values, form=form)
+
+
+def register_lowerings() -> None:
+    """Replaces the reference lowering of each primitive with one that chooses."""
+    for platform in ("cpu", "cuda", "rocm", "tpu"):
+        for routine, rule in ((Gemm, _lower_gemm), (Epilogue, _lower_elementwise)):
+            mlir.register_lowering(routine.primitive, functools.partial(rule, platform), platform)

@@ -1,0 +1,1 @@
+"""What each routine means: shapes, dtypes, reference, derivatives, batching and sharding."""

@@ -1,0 +1,29 @@
+"""The types in which routines compute."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+INT8, INT32 = np.dtype("int8"), np.dtype("int32")
+BF16, F16 = np.dtype(jnp.bfloat16), np.dtype("float16")
+F32, F64 = np.dtype("float32"), np.dtype("float64")
+C64, C128 = np.dtype("complex64"), np.dtype("complex128")
+E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+
+
+def is_complex(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def is_integer(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer)
+
+
+def compute_dtype(*dtypes: np.dtype) -> np.dtype:
+    """Returns int32 if all of `dtypes` are integers, or else their promotion with float32."""
+    if all(map(is_integer, dtypes)):
+        return INT32
+    wide = [d for d in dtypes if d.itemsize >= 4 and not is_integer(d)]
+    return functools.reduce(np.promote_types, wide, F32)

@@ -1,0 +1,179 @@
+"""The gemm primitive, for dense and MX operands."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jblas.primitives.dtypes import BF16, E4M3, E5M2, F16, F32, F64, INT8, compute_dtype, is_complex
+from jblas.primitives.epilogue import WithEpilogue
+from jblas.primitives.mx.extreme import banded_product, scales_are_ordinary
+from jblas.primitives.mx.storage import BlockScaled, Matrix
+from jblas.primitives.precision import XLA_PRECISION
+from jblas.primitives.routine import flag, primitive
+
+
+@primitive("gemm")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gemm(WithEpilogue):
+    """`activation(alpha * op(a) @ op(b) + beta * c + bias)`.
+
+    `a` and `b` may differ in dtype. A flag is "C" only on a complex operand. An MX operand has
+    its blocks along one of its last two axes.
+    """
+
+    a: Matrix
+    b: Matrix
+    trans_a: str = flag(default="N")
+    trans_b: str = flag(default="N")
+    precision: str = flag(default="full")
+
+    def raw_axes(self) -> Mapping[str, str]:
+        return {
+            "a": "mk" if self.trans_a == "N" else "km",
+            "b": "kn" if self.trans_b == "N" else "nk",
+        }
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        return self.sizes["m"], self.sizes["n"], self.sizes["k"]
+
+    @property
+    def k_axes(self) -> tuple[int, int]:
+        """The contracted axis of `a` and of `b`, each -1 or -2."""
+        return -1 if self.trans_a == "N" else -2, -2 if self.trans_b == "N" else -1
+
+    @property
+    def mx_operands(self) -> list[BlockScaled]:
+        return [x for x in (self.a, self.b) if isinstance(x, BlockScaled)]
+
+    @property
+    def raw_dtype(self) -> np.dtype:
+        return compute_dtype(self.a.dtype, self.b.dtype)
+
+    @property
+    def factor_dtype(self) -> np.dtype:
+        """The narrowest type that holds the entries of both operands, at ordinary MX scales."""
+        types = {BF16 if isinstance(x, BlockScaled) else x.dtype for x in (self.a, self.b)}
+        if len(types) == 1:
+            return types.pop()
+        wider = types - {INT8, E4M3, E5M2} or {BF16}
+        return wider.pop() if wider in ({BF16}, {F16}) else self.raw_dtype
+
+    def reference(self) -> Array:
+        return self.finish(self._product())
+
+    def _product(self) -> Array:
+        if not self.mx_operands or self.raw_dtype == F64 or self.sizes["k"] == 0:
+            return self._dot(*(_dense(x, self.factor_dtype) for x in (self.a, self.b)))
+        if is_complex(self.raw_dtype):
+            name = "b" if isinstance(self.a, BlockScaled) else "a"
+            x = getattr(self, name)
+            x = jnp.conj(x) if "C" in (self.trans_a, self.trans_b) else x
+            return lax.complex(*(self.replace(**{name: p})._product() for p in (x.real, x.imag)))
+        return self.without_epilogue().at_any_scale(
+            lambda call: call._dot(
+                *(_dense(x, call.factor_dtype, ordinary=True) for x in (call.a, call.b))
+            )
+        )
+
+    def _dot(self, a: Array, b: Array) -> Array:
+        a, b = (jnp.conj(x) if t == "C" else x for x, t in ((a, self.trans_a), (b, self.trans_b)))
+        return jnp.einsum(
+            "...{a},...{b}->...mn".format_map(self.raw_axes()),
+            a,
+            b,
+            precision=XLA_PRECISION[self.precision],
+            preferred_element_type=self.raw_dtype,
+        )
+
+    def at_any_scale(
+        self,
+        kernel: Callable[["Gemm"], Array],
+        is_ordinary: Callable[[BlockScaled], Array] = scales_are_ordinary,
+    ) -> Array:
+        """Computes the call with a kernel that is right for ordinary MX scales only.
+
+        Other scales take the shared slow path. The raw product must be float32.
+        """
+        if not self.mx_operands:
+            return kernel(self)
+
+        def slowly(call: Gemm) -> Array:
+            exact = call.replace(precision="full").without_epilogue()
+            return call.finish(banded_product(call.a, call.b, call.k_axes, exact._dot))
+
+        ordinary = jnp.stack([is_ordinary(x) for x in self.mx_operands]).all()
+        return lax.cond(ordinary, kernel, slowly, self)
+
+    def transpose_raw(self, name: str, cotangent: Array, aval: Any) -> Array:
+        # For G the cotangent, op(a) receives alpha G op(b)^T and op(b) receives alpha op(a)^T G.
+        # Both contract G with the other operand over that operand's free axis.
+        a_axis, b_axis = self.k_axes
+        if name == "a":
+            own_axis, own_flag, other, other_flag = a_axis, self.trans_a, self.b, self.trans_b
+            g_axis, other_axis = -1, _other_axis(b_axis)
+        else:
+            own_axis, own_flag, other, other_flag = b_axis, self.trans_b, self.a, self.trans_a
+            g_axis, other_axis = -2, _other_axis(a_axis)
+        alpha = self.alpha
+        shared = [i for i, n in enumerate(cotangent.shape[:-2]) if n != 1 and aval.shape[i] == 1]
+        if not isinstance(other, BlockScaled):
+            other = jnp.conj(other) if other_flag == "C" else other
+            # Summing the batch inside the contraction avoids one gradient per batch entry.
+            folded = [i for i in shared if other.shape[i] != 1]
+            if alpha is not None and any(alpha.shape[i] != 1 for i in folded):
+                other, alpha = self.scale(alpha, other), None
+            cotangent = _fold_batch(cotangent, folded, g_axis)
+            other = _fold_batch(other, folded, other_axis)
+            shared = [i for i in shared if i not in folded]
+
+        factors = [(cotangent, g_axis), (other, other_axis)]
+        (a, a_axis), (b, b_axis) = factors if own_axis == -1 else factors[::-1]
+        types = [x.dtype for x in (a, b, alpha, aval) if x is not None]
+        rounds_now = not shared and not is_complex(compute_dtype(*types))
+        result = Gemm(
+            a=a,
+            b=b,
+            trans_a="N" if a_axis == -1 else "T",
+            trans_b="N" if b_axis == -2 else "T",
+            alpha=alpha,
+            out_dtype=aval.dtype if rounds_now else compute_dtype(*types),
+            precision=self.precision,
+            backend=self.backend,
+        ).bind()
+        return jnp.conj(result) if own_flag == "C" else result
+
+
+def _other_axis(axis: int) -> int:
+    return -3 - axis
+
+
+def _dense(x: Matrix, dtype: np.dtype, *, ordinary: bool = False) -> Array:
+    if not isinstance(x, BlockScaled):
+        return x.astype(dtype)
+    return x.ordinary_values().astype(dtype) if ordinary else x.values(compute_dtype(dtype, F32))
+
+
+def _fold_batch(x: Array, batch_axes: list[int], matrix_axis: int) -> Array:
+    """Merges `batch_axes` into a matrix axis, and leaves them with size 1."""
+    if not batch_axes:
+        return x
+    target = x.ndim + matrix_axis
+    groups = [[] if axis in batch_axes else [axis] for axis in range(x.ndim)]
+    groups[target] = [*batch_axes, target]
+    sharding = jax.typeof(x).sharding
+    spec = [tuple(jax.tree.leaves([sharding.spec[i] for i in group])) or None for group in groups]
+    x = x.transpose([axis for group in groups for axis in group])
+    sizes = iter(x.shape)
+    return lax.reshape(
+        x,
+        [math.prod(next(sizes) for _ in group) for group in groups],
+        out_sharding=sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None,
+    )

@@ -1,0 +1,1 @@
+"""OCP Microscaling (MX): formats, storage, quantisation and products at extreme scales."""

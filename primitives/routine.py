@@ -1,0 +1,241 @@
+"""The primitive factory.
+
+A routine is a frozen dataclass that derives from `Call` and is decorated with `@primitive`. Its
+array fields are the primitive's operands, and those that are `None` are absent. Its `flag` fields
+are the primitive's parameters. From `signature` and `reference` the factory derives the shape
+check, batching, sharding, the XLA lowering and default derivatives.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jblas.primitives.dtypes import is_complex
+from jblas.primitives.settings import current_backend
+from jblas.primitives.signature import (
+    Signature,
+    aval_of,
+    axis_sizes,
+    mesh_of,
+    result_axes,
+    result_sharding,
+)
+
+
+def flag(**options: Any) -> Any:
+    """Declares a field that is known at trace time."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    """One call of a routine: its operands and its flags."""
+
+    routine: ClassVar[str]
+    primitive: ClassVar[Primitive]
+
+    out_dtype: np.dtype = flag()
+    # Read now: a `with` block inside a jitted function has closed by the time it is lowered.
+    backend: str = flag(default_factory=current_backend)
+
+    def signature(self) -> Signature:
+        raise NotImplementedError
+
+    def reference(self) -> Array:
+        """Computes the result in plain JAX."""
+        raise NotImplementedError
+
+    def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Returns the result and its tangent, given the tangents that are not zero."""
+        primals = {name: getattr(self, name) for name in tangents}
+        return self.bind(), jax.jvp(self._reference_of, (primals,), (dict(tangents),))[1]
+
+    def transpose(self, cotangent: Array, linear: Mapping[str, Any]) -> Mapping[str, Array]:
+        """Returns the cotangents of the operands in `linear`, which maps them to their types."""
+        return jax.linear_transpose(self._reference_of, dict(linear))(cotangent)[0]
+
+    def _reference_of(self, operands: dict[str, Array]) -> Array:
+        return self.replace(**operands).reference()
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def operands(self) -> dict[str, Any]:
+        """The operands that are present, by name."""
+        named = {name: getattr(self, name) for name in self.signature().operands}
+        return {name: x for name, x in named.items() if x is not None}
+
+    @functools.cached_property
+    def sizes(self) -> dict[Any, int]:
+        """The size of each axis: core axes by letter, batch axes by position."""
+        return axis_sizes(self.routine, self.signature(), self.operands)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the result."""
+        return tuple(self.sizes[axis] for axis in result_axes(self.signature(), self.sizes))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.shape[: len(self.shape) - len(self.signature().result)]
+
+    def bind(self) -> Array:
+        """Applies the primitive. Operands with fewer batch axes than the others get more."""
+        leaves, tree = jax.tree.flatten(self.with_one_batch_rank())
+        # Without this, `shard_map` would not notice a forgotten `psum`.
+        varying = frozenset().union(*map(_varying_axes, leaves))
+        leaves = [lax.pcast(x, tuple(varying - _varying_axes(x)), to="varying") for x in leaves]
+        return self.primitive.bind(*leaves, form=Form(tree))
+
+    def with_one_batch_rank(self) -> Self:
+        cores, ranks = self.signature().operands, {}
+        for name, x in self.operands.items():
+            ranks[name] = len(x.shape) - len(cores[name])
+            if ranks[name] < 0:
+                raise ValueError(
+                    f"{self.routine}: {name} must have shape [..., {', '.join(cores[name])}], "
+                    f"got {x.shape}"
+                )
+        lifted = {}
+        for name, x in self.operands.items():
+            new_axes = range(max(ranks.values()) - ranks[name])
+            lifted[name] = jax.tree.map(functools.partial(lax.expand_dims, dimensions=new_axes), x)
+        return self.replace(**lifted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A call without its arrays: the one parameter of every jblas primitive."""
+
+    tree: Any
+
+    def fill(self, leaves: Any) -> Any:
+        return self.tree.unflatten(leaves)
+
+    def __repr__(self) -> str:
+        call = self.fill([...] * self.tree.num_leaves)
+        flags = [f.name for f in dataclasses.fields(call) if f.metadata.get("static")]
+        return f"({', '.join([*call.operands, *(f'{n}={getattr(call, n)}' for n in flags)])})"
+
+
+CallType = TypeVar("CallType", bound=type[Call])
+
+
+def primitive(routine: str) -> Callable[[CallType], CallType]:
+    """Returns a class decorator that makes the primitive `jblas_<routine>`."""
+
+    def define(cls: CallType) -> CallType:
+        jax.tree_util.register_dataclass(cls)
+        p = Primitive(f"jblas_{routine}")
+        cls.routine, cls.primitive = routine, p
+        p.def_impl(functools.partial(_run_eagerly, p))
+        p.def_abstract_eval(_abstract_eval)
+        batching.fancy_primitive_batchers[p] = _batch
+        ad.primitive_jvps[p] = _jvp
+        ad.primitive_transposes[p] = _transpose
+        mlir.register_lowering(p, functools.partial(lower_with, cls.reference))
+        return cls
+
+    return define
+
+
+def lower_with(run: Callable[[Any], Array], ctx: Any, *values: Any, form: Form) -> Any:
+    """A lowering rule that computes the call with `run`, which sees no mesh axis in its types."""
+    out_sharding = ctx.avals_out[0].sharding
+    mesh = mesh_of(ctx.avals_in)
+
+    def compute(*leaves: Array) -> Array:
+        return run(form.fill(leaves))
+
+    def compute_on_mesh(*leaves: Array) -> Array:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(
+                compute, axes=mesh.explicit_axes, out_sharding=out_sharding
+            )(*leaves)
+
+    def unvarying(avals: Any) -> list[Any]:
+        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
+
+    ctx = ctx.replace(avals_in=unvarying(ctx.avals_in), avals_out=unvarying(ctx.avals_out))
+    fun = compute_on_mesh if mesh.explicit_axes else compute
+    return mlir.lower_fun(fun, multiple_results=False)(ctx, *values)
+
+
+def conform(x: Array, aval: Any) -> Array:
+    """Broadcasts, casts and places a derivative so that it has the type `aval`."""
+    x = (x if is_complex(aval.dtype) else jnp.real(x)).astype(aval.dtype)
+    x = lax.expand_dims(x, range(aval.ndim - x.ndim))
+    if not aval.sharding.mesh.explicit_axes:
+        return jnp.broadcast_to(x, aval.shape)
+    return lax.broadcast_in_dim(x, aval.shape, range(aval.ndim), out_sharding=aval.sharding)
+
+
+def _varying_axes(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+@functools.cache
+def _jitted(p: Primitive, form: Form) -> Callable[..., Array]:
+    return jax.jit(functools.partial(p.bind, form=form))
+
+
+def _run_eagerly(p: Primitive, *leaves: Array, form: Form) -> Array:
+    with jax.disable_jit(False):
+        return _jitted(p, form)(*leaves)
+
+
+def _abstract_eval(*avals: Any, form: Form) -> Any:
+    call = form.fill(avals)
+    axes = result_axes(call.signature(), call.sizes)
+    sharding = result_sharding(call.signature(), call.operands, axes)
+    return avals[0].update(
+        shape=call.shape, dtype=call.out_dtype, sharding=sharding, weak_type=False
+    )
+
+
+def _batch(_: Any, leaves: Any, dims: Any, *, form: Form) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return form.fill(leaves).bind(), None
+    leaves = [
+        jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(leaves, dims, strict=True)
+    ]
+    return form.fill(leaves).bind(), 0
+
+
+def _jvp(primals: Any, tangents: Any, *, form: Form) -> tuple[Array, Any]:
+    call = form.fill(primals)
+    live = form.fill([None if type(t) is ad.Zero else t for t in tangents]).operands
+    live = {name: t for name, t in live.items() if jax.tree.leaves(t)}
+    if not live or not jnp.issubdtype(call.out_dtype, jnp.inexact):
+        out = call.bind()
+        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+    return call.jvp(live)
+
+
+def _transpose(cotangent: Any, *leaves: Any, form: Form) -> list[Array | None]:
+    if type(cotangent) is ad.Zero:
+        return [None] * len(leaves)
+    call = form.fill([aval_of(x) if ad.is_undefined_primal(x) else x for x in leaves])
+    linear = {n: x for n, x in call.operands.items() if isinstance(x, jax.core.ShapedArray)}
+    found = call.transpose(cotangent, linear)
+    by_leaf = {}
+    for name, position in form.fill(range(len(leaves))).operands.items():
+        if name in found:
+            by_leaf[position] = conform(_sum_broadcast(found[name], linear[name]), linear[name])
+    return [by_leaf.get(position) for position in range(len(leaves))]
+
+
+def _sum_broadcast(x: Array, aval: Any) -> Array:
+    """Sums a cotangent over the batch axes along which its operand was broadcast."""
+    axes = [axis for axis, size in enumerate(aval.shape) if size == 1 and x.shape[axis] != 1]
+    return x.sum(axes, keepdims=True) if axes else x

@@ -1,0 +1,77 @@
+"""Shape and sharding rules, derived from the names that a routine gives to its operands' axes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+class Signature(NamedTuple):
+    """Names the core axes, as einsum does: `Signature({"a": "mk", "b": "kn"}, "mn")`.
+
+    Axes to the left of the core are a batch. All operands have the same number of them, and one
+    of size 1 broadcasts.
+    """
+
+    operands: Mapping[str, str]
+    result: str
+
+
+def aval_of(x: Any) -> Any:
+    """Returns the type of an array, an undefined primal or a type."""
+    return x if isinstance(x, jax.core.ShapedArray) else getattr(x, "aval", None) or jax.typeof(x)
+
+
+def _named_axes(core: str, shape: tuple[int, ...]) -> list[str | int]:
+    """Names each axis: batch axes by position, core axes by letter."""
+    return [*range(len(shape) - len(core)), *core]
+
+
+def axis_sizes(routine: str, signature: Signature, operands: Mapping[str, Any]) -> dict[Any, int]:
+    """Returns the size of each named axis, or raises `ValueError` where the operands disagree."""
+    sizes: dict[Any, int] = {}
+    owner: dict[Any, str] = {}
+    for name, x in operands.items():
+        for axis, size in zip(_named_axes(signature.operands[name], x.shape), x.shape, strict=True):
+            is_batch = isinstance(axis, int)
+            if axis not in sizes or (is_batch and sizes[axis] == 1):
+                sizes[axis], owner[axis] = size, name
+            elif size != sizes[axis] and not (is_batch and size == 1):
+                what = f"batch axis {axis}" if is_batch else f"size {axis}"
+                first, second = (
+                    f"{n} {_describe(signature.operands[n], operands[n].shape)}"
+                    for n in (owner[axis], name)
+                )
+                raise ValueError(
+                    f"{routine}: {what} is {sizes[axis]} in {first} but {size} in {second}"
+                )
+    return sizes
+
+
+def _describe(core: str, shape: tuple[int, ...]) -> str:
+    return f"(shape {shape}, read as [{', '.join(['...', *core])}])"
+
+
+def result_axes(signature: Signature, sizes: Mapping[Any, int]) -> list[str | int]:
+    return [*(axis for axis in sizes if isinstance(axis, int)), *signature.result]
+
+
+def mesh_of(avals: list[Any]) -> AbstractMesh:
+    meshes = [aval.sharding.mesh for aval in avals]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def result_sharding(
+    signature: Signature, operands: Mapping[str, Any], axes: list[str | int]
+) -> NamedSharding:
+    """Shards each result axis as the first operand that has it sharded, and a mesh axis once."""
+    avals = {name: aval_of(jax.tree.leaves(x)[0]) for name, x in operands.items()}
+    spec: dict[Any, Any] = {}
+    for name, aval in avals.items():
+        names = _named_axes(signature.operands[name], aval.shape)
+        for axis, mesh_axes in zip(names, aval.sharding.spec, strict=False):
+            taken = set(jax.tree.leaves(list(spec.values())))
+            if mesh_axes and axis in axes and taken.isdisjoint(jax.tree.leaves(mesh_axes)):
+                spec.setdefault(axis, mesh_axes)
+    return NamedSharding(mesh_of(list(avals.values())), PartitionSpec(*map(spec.get, axes)))
