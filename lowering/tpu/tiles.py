@@ -1,0 +1,98 @@
+"""Tile sizes: as large as the roofline asks and VMEM allows."""
+
+import dataclasses
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from jblas.primitives.dtypes import F16
+from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.formats import BLOCK
+from jblas.primitives.mx.storage import BlockScaled, Matrix
+
+# Three quarters of a v5p or 7x core's VMEM, the smallest among the chips that are taken.
+VMEM_BUDGET = 48 << 20
+
+_SUBLANES, _LANES = 8, 128
+_WORD_BYTES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """One grid step multiplies an `[m, k]` tile by a `[k, n]` tile."""
+
+    m: int
+    n: int
+    k: int
+
+    def shape(self, axes: str) -> tuple[int, int]:
+        """Returns the extents along two named axes, such as "km"."""
+        return getattr(self, axes[0]), getattr(self, axes[1])
+
+
+# Each list starts with the most preferred, and its last entry fits the budget for any call.
+#
+# A square bfloat16 tile of edge t does t / 2 flops for each byte that it reads, and the chips
+# need from 190 (v5p) to 560 (v6e) to keep their matrix units busy. float32 takes six passes, so
+# it needs a third of that edge.
+MANY_ROWS = (Tiles(1024, 1024, 1024), Tiles(1024, 1024, 512), Tiles(512, 512, 512))
+# Memory bounds these whatever the tile. Each step streams megabytes of the large operand to hide
+# its fixed cost, in strips narrow enough that both cores of a v5p get some.
+FEW_ROWS = (Tiles(128, 512, 4096), Tiles(128, 512, 2048))
+FEW_COLUMNS = tuple(Tiles(tiles.n, tiles.m, tiles.k) for tiles in FEW_ROWS)
+
+
+def choose_tiles(call: Gemm, factor_dtype: np.dtype) -> Tiles:
+    m, n, _ = call.mnk
+    shipped = FEW_ROWS if m <= FEW_ROWS[0].m else FEW_COLUMNS if n <= FEW_ROWS[0].m else MANY_ROWS
+    *preferred, smallest = (_shrink_to_call(tiles, call) for tiles in shipped)
+    fitting = (t for t in preferred if vmem_bytes(call, t, factor_dtype) <= VMEM_BUDGET)
+    return next(fitting, smallest)
+
+
+def vmem_bytes(call: Gemm, tiles: Tiles, factor_dtype: np.dtype) -> int:
+    """Estimates a step's VMEM, as if the compiler kept each intermediate tile whole."""
+
+    def factor_bytes(x: Matrix) -> float:
+        is_mx = isinstance(x, BlockScaled)
+        stored = (x.format.block_bytes + 1) / BLOCK if is_mx else x.dtype.itemsize
+        codes = _WORD_BYTES if is_mx or x.dtype == F16 else 0
+        # The tile is widened to be converted or masked, and then narrowed or split in three.
+        return 2 * stored + codes + _WORD_BYTES + 1.5 * factor_dtype.itemsize
+
+    # Windows are double-buffered. The three words are the sum, the product and the epilogue.
+    result_bytes = 2 * written_dtype(call).itemsize + 3 * _WORD_BYTES
+    if call.c is not None:
+        result_bytes += 2 * call.c.dtype.itemsize
+    factors = tiles.k * (tiles.m * factor_bytes(call.a) + tiles.n * factor_bytes(call.b))
+    bias = 2 * _SUBLANES * tiles.n * _WORD_BYTES
+    return int(factors + tiles.m * tiles.n * result_bytes + bias)
+
+
+def written_dtype(call: Gemm) -> np.dtype:
+    """The type that the kernel writes. Mosaic has no float16, so XLA rounds to that."""
+    return call.epilogue_dtype if call.out_dtype == F16 else call.out_dtype
+
+
+def _shrink_to_call(tiles: Tiles, call: Gemm) -> Tiles:
+    """Keeps the number of steps along each axis and evens them out, so little hangs over."""
+
+    def edge(axis: str) -> int:
+        size, unit = call.sizes[axis], _alignment(call, axis)
+        steps = pl.cdiv(size, getattr(tiles, axis))
+        return pl.cdiv(size, steps * unit) * unit
+
+    return Tiles(*map(edge, "mnk"))
+
+
+def _alignment(call: Gemm, axis: str) -> int:
+    """Returns the least extent along an axis that fills whole registers in every operand."""
+    for name, axes in call.raw_axes().items():
+        x = getattr(call, name)
+        if isinstance(x, BlockScaled) and axes[x.matrix_axis] == axis:
+            return _SUBLANES * BLOCK
+    if axis != "m" or call.trans_a != "N" or isinstance(call.a, BlockScaled):
+        return _LANES
+    dtypes = [call.out_dtype, *(x.dtype for x in (call.a, call.c) if x is not None)]
+    # A register packs the rows of narrow types, and bfloat16 may be what is multiplied.
+    return _SUBLANES * _WORD_BYTES // min(2, *(dtype.itemsize for dtype in dtypes))
