@@ -1,6 +1,5 @@
 """The tiled matmul kernel, with its epilogue fused."""
 
-import functools
 import math
 from typing import Any
 
@@ -16,6 +15,7 @@ from jblas.lowering.tpu.loaders import load_factor, load_widened
 from jblas.lowering.tpu.mxu import multiply
 from jblas.lowering.tpu.tiles import VMEM_BUDGET, Tiles, written_dtype
 from jblas.lowering.tpu.windows import GRID_AXES, block_spec, operand_windows
+from jblas.primitives.dtypes import F64
 from jblas.primitives.epilogue import finish_tile
 from jblas.primitives.gemm import Gemm
 
@@ -35,8 +35,14 @@ def tiled_matmul(
     arguments = jax.tree.map(lambda window: window.argument(), windows)
     result = result_type((entries, m, n), written_dtype(call))
     moved = sum(x.size * x.dtype.itemsize for x in (*jax.tree.leaves(arguments), result))
+
+    def kernel(*refs: Any) -> None:
+        # With x64 on, Python numbers would enter the kernel as 64-bit values, which Mosaic lacks.
+        with jax.enable_x64(call.epilogue_dtype == F64):
+            _step(call, tiles, factor_dtype, *refs)
+
     launch = pl.pallas_call(
-        functools.partial(_step, call, tiles, factor_dtype),
+        kernel,
         out_shape=result,
         grid=(entries, *(pl.cdiv(call.sizes[axis], getattr(tiles, axis)) for axis in GRID_AXES)),
         in_specs=[jax.tree.map(lambda window: window.spec(batch), windows)],
@@ -94,7 +100,7 @@ def _step(
 
 
 def _finish(call: Gemm, refs: Refs, raw: Array) -> Array:
-    terms = {name: refs[name][0][0, 0] for name in ("alpha", "beta") if name in refs}
+    terms: dict[str, Array] = {n: refs[n][0][0, 0] for n in ("alpha", "beta") if n in refs}
     if call.c is not None:
         terms["c"] = load_widened(refs["c"][0], call.c.dtype).astype(call.epilogue_dtype)
     if call.bias is not None:

@@ -27,16 +27,23 @@ def factor_dtype(call: Gemm, target: Target) -> np.dtype:
     return F32 if dtype == F16 else dtype
 
 
+def is_one_pass(call: Gemm, dtype: np.dtype) -> bool:
+    """Returns whether one pass over factors of `dtype` is accurate enough. If not, it takes six."""
+    return dtype.itemsize < 4 or XLA_PRECISION[call.precision] == lax.Precision.DEFAULT
+
+
 def multiply(call: Gemm, a: Array, b: Array, k_axes: tuple[int, int]) -> Array:
     """Contracts two tiles of one dtype over `k_axes`, each 0 or 1, into `call.raw_dtype`."""
     sum_dtype = compute_dtype(a.dtype)
+    # Mosaic has nothing between these two before JAX 0.12.
+    precision = lax.Precision.DEFAULT if is_one_pass(call, a.dtype) else lax.Precision.HIGHEST
 
     def dot(a: Array, b: Array) -> Array:
         return lax.dot_general(
             a,
             b,
             (((k_axes[0],), (k_axes[1],)), ((), ())),
-            precision=_precision(call, a.dtype),
+            precision=precision,
             preferred_element_type=sum_dtype,
         )
 
@@ -52,9 +59,3 @@ def multiply(call: Gemm, a: Array, b: Array, k_axes: tuple[int, int]) -> Array:
 
     first, *rest = map(integer_dot, range(0, a.shape[k_axes[0]], _EXACT_INT8_TERMS))
     return sum(rest, first)
-
-
-def _precision(call: Gemm, dtype: np.dtype) -> lax.Precision:
-    # One pass is exact for narrow factors. Mosaic has no HIGH before JAX 0.12.
-    one_pass = dtype.itemsize < 4 or XLA_PRECISION[call.precision] == lax.Precision.DEFAULT
-    return lax.Precision.DEFAULT if one_pass else lax.Precision.HIGHEST

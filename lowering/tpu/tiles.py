@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from jax.experimental import pallas as pl
 
+from jblas.lowering.tpu.mxu import is_one_pass
 from jblas.primitives.dtypes import F16
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.formats import BLOCK
@@ -33,8 +34,8 @@ class Tiles:
 # Each list starts with the most preferred, and its last entry fits the budget for any call.
 #
 # A square bfloat16 tile of edge t does t / 2 flops for each byte that it reads, and the chips
-# need from 190 (v5p) to 560 (v6e) to keep their matrix units busy. float32 takes six passes, so
-# it needs a third of that edge.
+# need from 190 (v5p) to 560 (v6e) to keep their matrix units busy. Six passes over float32 need
+# only a third of that edge, so they always take the last entry.
 MANY_ROWS = (Tiles(1024, 1024, 1024), Tiles(1024, 1024, 512), Tiles(512, 512, 512))
 # Memory bounds these whatever the tile. Each step streams megabytes of the large operand to hide
 # its fixed cost, in strips narrow enough that both cores of a v5p get some.
@@ -46,6 +47,8 @@ def choose_tiles(call: Gemm, factor_dtype: np.dtype) -> Tiles:
     m, n, _ = call.mnk
     shipped = FEW_ROWS if m <= FEW_ROWS[0].m else FEW_COLUMNS if n <= FEW_ROWS[0].m else MANY_ROWS
     *preferred, smallest = (_shrink_to_call(tiles, call) for tiles in shipped)
+    if not is_one_pass(call, factor_dtype):
+        return smallest
     fitting = (t for t in preferred if vmem_bytes(call, t, factor_dtype) <= VMEM_BUDGET)
     return next(fitting, smallest)
 
@@ -54,9 +57,10 @@ def vmem_bytes(call: Gemm, tiles: Tiles, factor_dtype: np.dtype) -> int:
     """Estimates a step's VMEM, as if the compiler kept each intermediate tile whole."""
 
     def factor_bytes(x: Matrix) -> float:
-        is_mx = isinstance(x, BlockScaled)
-        stored = (x.format.block_bytes + 1) / BLOCK if is_mx else x.dtype.itemsize
-        codes = _WORD_BYTES if is_mx or x.dtype == F16 else 0
+        if isinstance(x, BlockScaled):
+            stored, codes = (x.format.block_bytes + 1) / BLOCK, _WORD_BYTES
+        else:
+            stored, codes = x.dtype.itemsize, _WORD_BYTES if x.dtype == F16 else 0
         # The tile is widened to be converted or masked, and then narrowed or split in three.
         return 2 * stored + codes + _WORD_BYTES + 1.5 * factor_dtype.itemsize
 
