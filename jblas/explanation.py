@@ -37,7 +37,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape") and not callable(x)}
 
     def of_arrays(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         return fn(*args, **kwargs)
 
     with record_choices() as choices:

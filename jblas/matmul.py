@@ -167,6 +167,7 @@ def _apply(
             terms[name] = x
     if c is None:
         terms.pop("beta", None)
+    out_dtype = None if out_dtype is None else np.dtype(out_dtype)
     if callable(activation):
         # It may close over tracers or change between calls, so it stays outside the cached jit.
         total, like = _jitted(make_call, flags, "external", out_dtype)(matrices, terms)

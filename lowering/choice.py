@@ -90,7 +90,7 @@ def _choose(
     if call.backend == REFERENCE:
         return None, {}
     auto = call.backend == "auto"
-    backend = call.backend if not auto else "native" if target.platform == "cpu" else "pallas"
+    backend = kernel_backend(target.platform) if auto else call.backend
     kernels = obstacle or candidates(call.routine, target.platform, backend)
     declined = {backend: kernels} if isinstance(kernels, str) else {}
     able = []
@@ -129,12 +129,25 @@ def _obstacle(ctx: Any, backend: str) -> str | None:
     return None
 
 
+def default_target() -> Target:
+    """The device on which JAX computes unless it is told otherwise."""
+    device = jax.local_devices()[0]
+    is_gpu = device.platform == "gpu"
+    vendor = "rocm" if is_gpu and "rocm" in device.client.platform_version.lower() else "cuda"
+    return Target(vendor if is_gpu else device.platform, device.device_kind)
+
+
+def kernel_backend(platform: str) -> str:
+    """The backend whose kernels run on a platform's own hardware."""
+    return "native" if platform == "cpu" else "pallas"
+
+
 def _target(ctx: Any, platform: str) -> Target:
     device = (
         mesh_of(ctx.avals_in).abstract_device or jax.sharding.get_abstract_mesh().abstract_device
     )
-    if device is None and jax.default_backend() == {"cuda": "gpu"}.get(platform, platform):
-        return Target(platform, jax.local_devices()[0].device_kind)
+    if device is None and default_target().platform == platform:
+        return default_target()
     return Target(platform, device and device.device_kind)
 
 

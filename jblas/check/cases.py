@@ -21,6 +21,9 @@ def _dense() -> list[Problem]:
     return [
         *problems,
         Problem(1, 1, 1),
+        Problem(1100, 1100, 2100, "bfloat16", "bfloat16"),
+        Problem(1100, 600, 530, trans="TT", terms="bias"),
+        Problem(20, 30, 40, out="complex64", terms="bias"),
         Problem(1, 300, 1100, trans="NT", terms="bias", activation="silu"),
         Problem(300, 2, 130, "bfloat16", "bfloat16", "TN", _EVERYTHING, "sigmoid", "float32"),
         Problem(130, 70, 200, "float32", "bfloat16", "NT"),
@@ -57,6 +60,8 @@ def _block_scaled() -> list[Problem]:
     return [
         *problems,
         Problem(1, 512, 1024, "bfloat16", "mxfp4", "NT"),
+        Problem(16, 600, 4200, "bfloat16", "mxfp4", "NT"),
+        Problem(9, 70, 100, "complex64", "mxfp4", "CT", "alpha"),
         Problem(1, 512, 1024, "bfloat16", "mxfp4", "NN"),
         Problem(256, 256, 512, "mxfp8_e4m3", "mxfp8_e4m3", "NT", _EVERYTHING, "gelu"),
         Problem(130, 140, 250, "mxfp4", "mxfp4", "NT", out="bfloat16"),

@@ -17,7 +17,7 @@ from jblas.lowering.batches import fold_batch_into_rows
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS
 
-_ACTIVATIONS = {
+ACTIVATIONS_IN_FLOAT64: dict[str | None, Any] = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
@@ -89,7 +89,7 @@ class Problem:
     def call(self) -> Gemm:
         """Returns the call as a kernel would receive it."""
         inputs = self.inputs()
-        operands = {
+        operands: dict[str, Any] = {
             name: x.storage if isinstance(x, mx.MXArray) else jnp.asarray(x)
             for name, x in inputs.items()
         }
@@ -106,6 +106,7 @@ class Problem:
         """Returns the worst error of `result` as a share of what is allowed: at most 1 passes."""
         result = np.asarray(result)
         expected, magnitude = self._expected
+        expected = expected.astype(np.complex128) if np.iscomplexobj(result) else expected
         result = result.reshape(expected.shape)
         if np.issubdtype(result.dtype, np.integer):
             return 0.0 if np.array_equal(result, expected) else np.inf
@@ -142,7 +143,7 @@ class Problem:
 
         with np.errstate(all="ignore"):
             return (
-                _ACTIVATIONS[self.activation](total(a @ b, alpha, c, beta, bias)),
+                ACTIVATIONS_IN_FLOAT64[self.activation](total(a @ b, alpha, c, beta, bias)),
                 total(np.abs(a) @ np.abs(b), *map(np.abs, (alpha, c, beta, bias))),
             )
 

@@ -1,0 +1,1 @@
+"""`python -m jblas bench`: times jblas beside the best that JAX and OpenBLAS offer."""

@@ -1,0 +1,121 @@
+"""The rows of the benchmark, with their targets."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from jblas.bench import workloads as w
+from jblas.bench.timing import Workload
+from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`targets` has, for some peers, how many times faster than it jblas aims to be."""
+
+    name: str
+    make: Callable[[], Workload]
+    targets: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    x64: bool = False
+
+
+def demonstration_rows(platform: str) -> list[Row]:
+    size, dtype = (1024, "float32") if platform == "cpu" else (2048, "bfloat16")
+    return [
+        Row(f"gemm with C, bias and GELU, {size}", partial(w.fused, size, size, size, dtype)),
+        Row("MXFP4 weight 4096 x 4096, 1 row", partial(w.mx_weight, 1, 4096, 4096, "mxfp4", dtype)),
+        Row(f"gradient of a layer, {size}", partial(w.gradient, size, size, size, dtype)),
+    ]
+
+
+def benchmark_rows(platform: str) -> list[Row]:
+    return _cpu_rows() + _cpu_sweep() if platform == "cpu" else _accelerator_rows()
+
+
+def _decoding_rows(targets: Mapping[str, float]) -> list[Row]:
+    return [
+        Row(f"GPT-2, 32 tokens, {format}", partial(w.gpt2_decoding, format, 32), targets)
+        for format in ("mxfp4", "mxfp8_e4m3")
+    ]
+
+
+def _cpu_rows() -> list[Row]:
+    square = partial(w.dense, 2048, 2048, 2048)
+    rows = [
+        Row("f32 gemm 2048", square, {JAX: 1.15, OPENBLAS: 0.95}),
+        Row("f32 gemm 2048, epilogue", partial(w.fused, 2048, 2048, 2048), {JAX: 1.15}),
+        Row("f64 gemm 2048", partial(square, "float64"), {JAX: 1.5}, x64=True),
+        Row("bf16 gemm 2048", partial(square, "bfloat16"), {JAX: 1.3}),
+    ]
+    few_rows: dict[tuple[str, int], dict[str, float]] = {
+        ("mxfp4", 1): {SCALED_DOT: 30, DENSE: 2.5},
+        ("mxfp4", 16): {SCALED_DOT: 7},
+        ("mxfp8_e4m3", 1): {SCALED_DOT: 20},
+        ("mxfp8_e4m3", 16): {SCALED_DOT: 6},
+    }
+    for (format, m), targets in few_rows.items():
+        make = partial(w.mx_weight, m, 4096, 4096, format, "float32")
+        rows += [
+            Row(f"{format} [n,k], m={m}", make, targets),
+            Row(f"{format} [k,n], m={m}", partial(make, trans_b="N"), targets),
+            Row(f"{format} [n,k], m={m}, uncached", partial(make, rotate=True), targets),
+        ]
+    for format in ("mxfp4", "mxfp8_e4m3"):
+        make = partial(w.mx_weight, 512, 4096, 4096, format)
+        rows += [
+            Row(f"{format} x f32, m=512", partial(make, "float32"), {JAX: 1.25}),
+            Row(f"{format} x MX, m=512", partial(make, format), {JAX: 1.25, SCALED_DOT: 1.25}),
+        ]
+    return [
+        *rows,
+        *_decoding_rows({DENSE: 2.5}),
+        Row("tiny eager call", w.tiny_eager_call, {JAX: 1 / 3}),
+        Row("training step 64 x 256", partial(w.training_step, 64, 256), {JAX: 0.95}),
+        Row("training step 250 x 600", partial(w.training_step, 250, 600), {JAX: 0.95}),
+        Row("training step 1024 x 1536", partial(w.training_step, 1024, 1536), {JAX: 0.95}),
+    ]
+
+
+def _cpu_sweep() -> list[Row]:
+    """Shapes and interfaces that no kernel was tuned for."""
+    level = {JAX: 0.9, OPENBLAS: 0.9}
+    shapes = [(701, 333, 1999, "float32", trans) for trans in ("NN", "NT", "TN", "TT")]
+    shapes += [(97, 131, 75, "float32", "NN"), (30011, 45, 301, "float32", "NN")]
+    shapes += [(7, 3001, 1501, "float32", "NT"), (40, 40, 50000, "float32", "TN")]
+    shapes += [(701, 333, 1999, dtype, "NT") for dtype in ("float16", "bfloat16", "int8")]
+    shapes += [(3, 3001, 1501, "bfloat16", "NN")]
+    return [
+        *(
+            Row(
+                f"sweep {m}x{n}x{k} {dtype} {trans}", partial(w.dense, m, n, k, dtype, trans), level
+            )
+            for m, n, k, dtype, trans in shapes
+        ),
+        Row("sweep 500 of 24x24x24", partial(w.dense, 24, 24, 24, batch=(500,)), level),
+        Row("sweep mxfp4 5x3001x1504", partial(w.mx_weight, 5, 3001, 1504, "mxfp4", "bfloat16")),
+        Row("sweep grad 300x700x500", partial(w.gradient, 300, 700, 500), level),
+        Row("sweep vmap 100x700x500", partial(w.mapped_rows, 100, 700, 500), level),
+    ]
+
+
+def _accelerator_rows() -> list[Row]:
+    """The targets are those for an H100."""
+    rows = [
+        Row(f"{dtype} gemm {size}", partial(w.dense, size, size, size, dtype, "NT"), {JAX: 1})
+        for dtype in ("bfloat16", "float16", "float8_e4m3fn", "int8")
+        for size in (4096, 8192)
+    ]
+    for format, dense_ratio in (("mxfp4", 3), ("mxfp8_e4m3", 1.7)):
+        targets = {DENSE: dense_ratio} | ({SCALED_DOT: 2} if format == "mxfp4" else {})
+        for m, trans_b, layout in ((1, "T", "[n,k]"), (16, "T", "[n,k]"), (16, "N", "[k,n]")):
+            make = partial(w.mx_weight, m, 28672, 8192, format, "bfloat16", trans_b, rotate=True)
+            rows.append(Row(f"{format} {layout}, m={m}", make, targets))
+        make = partial(w.mx_weight, 8192, 8192, 8192, format, format)
+        rows.append(Row(f"{format} x MX 8192", make, {DENSE: 0.9, SCALED_DOT: 1.5}))
+    return [
+        *rows,
+        Row("bf16 epilogue, k=1024", partial(w.fused, 8192, 8192, 1024, "bfloat16"), {JAX: 1.2}),
+        Row("f32 gemm 4096", partial(w.dense, 4096, 4096, 4096), {JAX: 2}),
+        Row("bf16 gradient 2048", partial(w.gradient, 2048, 2048, 2048, "bfloat16")),
+        *_decoding_rows({})[:1],
+    ]

@@ -1,0 +1,9 @@
+"""CPU kernels: generated vector code and OpenBLAS, called through XLA's FFI on its thread pool."""
+
+from jblas.lowering.cpu.gemm import GEMM_KERNELS
+from jblas.lowering.cpu.self_test import why_unusable
+
+if reason := why_unusable():
+    raise ImportError(reason)
+
+KERNELS = {"gemm": GEMM_KERNELS}

@@ -1,0 +1,210 @@
+"""Multiplies a tile with many rows and columns, as in Goto's algorithm.
+
+For each chunk of the contraction, `b` is decoded into panels that stay in the second-level cache,
+and `a` a strip at a time. A register tile then sweeps the panels. Scratch is padded, so the inner
+loop has no edges: what it computes past them is never written out.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import numpy as np
+
+from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native, Variable
+from jblas.lowering.cpu.finish import Result
+from jblas.lowering.cpu.machine import Machine
+from jblas.lowering.cpu.packing import expander, transposer
+from jblas.lowering.cpu.tiles import (
+    Method,
+    Span,
+    Tile,
+    TileLimits,
+    padded_stride,
+    round_up,
+    tile_function,
+)
+from jblas.lowering.cpu.values import I1, I16, I64, POINTER, Value, type_for, vector
+from jblas.primitives.mx.formats import BLOCK
+
+# Rows of `a` decoded at once: whole MX blocks, and whole register tiles.
+_STRIP = 96
+_UNROLL = 2
+_PREFETCH_BYTES = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocked(Method):
+    """Attributes:
+    paired: multiply pairs of bf16 numbers, at twice the rate. Both operands must be exact in bf16.
+    """
+
+    paired: bool = False
+
+    def in_dtype(self, dtype: np.dtype) -> Self:
+        return dataclasses.replace(self, dtype=dtype, paired=False)
+
+    @property
+    def register_tile(self) -> tuple[int, int]:
+        """(rows, vectors)."""
+        return (12, 2) if self.machine.has_avx512 else (6, 4) if self.machine.is_arm else (6, 2)
+
+    @property
+    def panel(self) -> int:
+        return self.register_tile[1] * self.lanes
+
+    @property
+    def chunk(self) -> int:
+        """The length of the contraction that is decoded at once."""
+        return 512 if self.paired else 256
+
+    def depth(self, k: Any) -> Any:
+        """The steps of the inner loop for `k` terms."""
+        return round_up(k, BLOCK) // 2 if self.paired else k
+
+    def limits(self, m: int, n: int, k: int) -> TileLimits:
+        # Half of the second-level cache, which is 1 MiB or more where there is AVX-512.
+        panel_bytes = (512 if self.machine.has_avx512 else 256) * 1024
+        columns = panel_bytes // (self.depth(self.chunk) * self.dtype.itemsize)
+        return TileLimits((11 * _STRIP, columns), (BLOCK, max(BLOCK, self.panel)))
+
+    def _sums_stride(self, columns: Any) -> Any:
+        return padded_stride(columns, self.dtype, max(BLOCK, self.panel))
+
+    @property
+    def _strip_strides(self) -> tuple[int, int]:
+        """The bytes between rows, and between steps, in a decoded strip of `a`."""
+        if self.a.k_is_columns:
+            return padded_stride(self.depth(self.chunk), self.dtype), self.dtype.itemsize
+        return self.dtype.itemsize, padded_stride(_STRIP, self.dtype)
+
+    def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
+        depth = round_up(self.depth(min(k, self.chunk)), BLOCK)
+        rows, (row_stride, step_stride) = round_up(rows, self.register_tile[0]), self._strip_strides
+        return (
+            depth * self._sums_stride(columns),
+            max(min(rows, _STRIP) * row_stride, depth * step_stride),
+            (rows if k > self.chunk else self.register_tile[0]) * self._sums_stride(columns),
+            self.lanes * padded_stride(depth, self.dtype),
+        )
+
+    @functools.cache  # noqa: B019 (the code lives as long as the process)
+    def compile(self) -> Native:
+        f, tile = tile_function(self.machine, "blocked")
+        panels, strip, sums, _ = tile.scratch
+        sums_stride = self._sums_stride(tile.columns.size)
+        (tall, vectors), strides = self.register_tile, self._strip_strides
+        sweep = functools.partial(_sweep, self.machine, self.dtype, self.paired, strides, vectors)
+        result = Result.of(f, tile.output)
+        expand_a = expander(self.machine, self.a, self.dtype, self.paired, None)
+
+        with f.range(0, tile.k, self.chunk) as k_start:
+            ks = Span(k_start, (tile.k - k_start).min(self.chunk))
+            depth = self.depth(ks.size)
+            panel_stride = round_up(depth, BLOCK) * self.panel * self.dtype.itemsize
+            is_last = (k_start + ks.size).equals(tile.k)
+            steps = [
+                is_last.select(n * result.itemsize, 0) for n in (result.columns, f.constant(1))
+            ]
+            self._pack_b(f, tile, ks, panel_stride)
+            with f.range(0, tile.rows.size, _STRIP) as strip_start:
+                rows = Span(
+                    tile.rows.start + strip_start, (tile.rows.size - strip_start).min(_STRIP)
+                )
+                window = (*rows, *ks) if self.a.k_is_columns else (*ks, *rows)
+                f.call(expand_a, strip, max(strides), 0, *tile.a, *window)
+                with f.range(0, rows.size, tall) as i:
+                    some = Span(rows.start + i, (rows.size - i).min(tall))
+                    # With one chunk, sums are finished at once and their place can be reused.
+                    at = sums + (tile.k > self.chunk).select(strip_start + i, 0) * sums_stride
+                    # The result is fetched into cache while the last sums are formed.
+                    soon = is_last.select(result.at(some.start, tile.columns.start), at)
+                    rest = panels, panel_stride, tile.columns.size, depth, k_start > 0, soon, *steps
+                    short = tall // 3
+                    with f.when(some.size > tall - short):
+                        f.call(sweep(tall), at, sums_stride, strip + i * strides[0], *rest)
+                    with f.when(some.size <= tall - short), f.range(0, some.size, short) as j:
+                        a = strip + (i + j) * strides[0]
+                        f.call(sweep(short), at + j * sums_stride, sums_stride, a, *rest)
+                    with f.when(is_last):
+                        tile.finish(f, at, sums_stride, some, tile.columns)
+        return f.compile()
+
+    def _pack_b(self, f: Function, tile: Tile, ks: Span, panel_stride: Value) -> None:
+        panels, staging = tile.scratch[0], tile.scratch[3]
+        line_stride = self.panel * self.dtype.itemsize
+        if not self.b.k_is_columns:
+            expand = expander(self.machine, self.b, self.dtype, self.paired, self.panel)
+            f.call(expand, panels, line_stride, panel_stride, *tile.b, *ks, *tile.columns)
+            return
+        expand = expander(self.machine, self.b, self.dtype, self.paired, None)
+        depth = self.depth(ks.size)
+        stride = padded_stride(depth, self.dtype)
+        with f.range(0, tile.columns.size, self.lanes) as j:
+            rows = tile.columns.start + j, (tile.columns.size - j).min(self.lanes)
+            f.call(expand, staging, stride, 0, *tile.b, *rows, *ks)
+            to = panels + j // self.panel * panel_stride + j % self.panel * self.dtype.itemsize
+            f.call(transposer(self.machine, self.dtype), to, line_stride, staging, stride, depth)
+
+
+@functools.cache
+def _sweep(
+    machine: Machine,
+    dtype: np.dtype,
+    paired: bool,
+    a_strides: tuple[int, int],
+    vectors: int,
+    rows: int,
+) -> Native:
+    """Compiles the loop that multiplies `rows` decoded rows of `a` with every panel of `b`."""
+    f = Function(
+        machine, "sweep", [POINTER, I64, POINTER, POINTER, I64, I64, I64, I1, POINTER, I64, I64]
+    )
+    sums, sums_stride, a, panels, panel_stride, columns, depth, accumulate = f.arguments[:8]
+    soon, soon_row_step, soon_column_step = f.arguments[8:]
+    size, lanes = machine.vector_bytes, machine.vector_bytes // dtype.itemsize
+    scalar = type_for(dtype)
+    wide = vector(scalar, lanes)
+
+    def multiply_add(x: Value, y: Value, total: Value) -> Value:
+        if not paired:
+            return f.multiply_add(x, y, total)
+        return f.intrinsic(
+            "x86.avx512bf16.dpbf16ps.512", wide, total, x.bitcast(I16), y.bitcast(I16)
+        )
+
+    with f.range(0, columns.ceil_div(vectors * lanes)) as panel:
+        b = panels + panel * panel_stride
+        cells = [(i, v) for i in range(rows) for v in range(vectors)]
+        homes = {(i, v): sums + i * sums_stride + (panel * vectors + v) * size for i, v in cells}
+        totals = {cell: Variable(f, f.constant(0, wide)) for cell in cells}
+        for (i, v), home in homes.items():
+            if v * size % CACHE_LINE == 0:
+                f.prefetch(home, into_first_level=False)
+                column = (panel * vectors + v) * lanes
+                f.prefetch(
+                    soon + i * soon_row_step + column * soon_column_step, into_first_level=False
+                )
+
+        def step(k: Value) -> None:
+            line = b + k * (vectors * size)
+            ys = [f.load(line + v * size, wide) for v in range(vectors)]
+            for offset in range(0, vectors * size, CACHE_LINE):
+                f.prefetch(line + offset + _PREFETCH_BYTES)
+            for i in range(rows):
+                x = f.load(a + k * a_strides[1] + i * a_strides[0], scalar).splat(lanes)
+                for v, y in enumerate(ys):
+                    totals[i, v].value = multiply_add(x, y, totals[i, v].value)
+
+        unrolled = depth // _UNROLL * _UNROLL
+        with f.range(0, unrolled, _UNROLL) as k:
+            for offset in range(_UNROLL):
+                step(k + offset)
+        with f.range(unrolled, depth) as k:
+            step(k)
+        with f.when(accumulate):
+            for cell, total in totals.items():
+                total.value = total.value + f.load(homes[cell], wide)
+        for cell, total in totals.items():
+            f.store(homes[cell], total.value)
+    return f.compile()

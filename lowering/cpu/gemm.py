@@ -1,0 +1,77 @@
+"""The CPU kernels of gemm."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jblas.lowering.complex import from_real_products
+from jblas.lowering.cpu import crossovers, machine, openblas, tasks
+from jblas.lowering.cpu.blocked import Blocked
+from jblas.lowering.cpu.finish import Finish
+from jblas.lowering.cpu.library_gemm import PREFIXES, OpenBlas
+from jblas.lowering.cpu.matrices import Encoding
+from jblas.lowering.cpu.skinny import MAX_ROWS, Skinny
+from jblas.lowering.kernel import Kernel, Target
+from jblas.primitives.gemm import Gemm
+
+
+def _method_fields(call: Gemm) -> dict[str, Any]:
+    a, b = (Encoding.of(x, axis) for x, axis in zip((call.a, call.b), call.k_axes, strict=True))
+    return {"machine": machine.host(), "dtype": call.raw_dtype, "a": a, "b": b}
+
+
+def _run_skinny(call: Gemm) -> Array:
+    m, n, _ = call.mnk
+    mirrored = n < m
+    if mirrored and call.trans_b == "N":
+        call = call.replace(b=jax.tree.map(jnp.matrix_transpose, call.b), trans_b="T")
+    if not mirrored and call.trans_a != "N":
+        call = call.replace(a=jax.tree.map(jnp.matrix_transpose, call.a), trans_a="N")
+    return tasks.run(call, Skinny(**_method_fields(call), few=min(m, n), mirrored=mirrored))
+
+
+def _skinny_declines(call: Gemm) -> str | None:
+    if min(call.mnk[:2]) > MAX_ROWS:
+        return f"the result has more than {MAX_ROWS} rows and columns"
+    return None
+
+
+def _run_blocked(call: Gemm) -> Array:
+    return tasks.run(call, Blocked(**_method_fields(call), paired=crossovers.can_pair(call)))
+
+
+def _run_openblas(call: Gemm) -> Array:
+    finishes = not Finish.of(call).does_nothing
+    if finishes and (call.out_dtype != call.raw_dtype or not Finish.can_fuse(call)):
+        return call.finish(_run_openblas(call.without_epilogue()))
+    call = call.replace(**{name: getattr(call, name).astype(call.raw_dtype) for name in "ab"})
+    trans = call.trans_a + call.trans_b
+    return tasks.run(call, OpenBlas(**_method_fields(call), trans=trans, finishes=finishes))
+
+
+def _openblas_declines(call: Gemm) -> str | None:
+    if call.mx_operands or call.factor_dtype not in PREFIXES:
+        return "it takes dense float32, float64 and complex operands"
+    if max(call.mnk) > openblas.LARGEST_SIZE:
+        return "a size does not fit its 32-bit integers"
+    return None
+
+
+def _kernel(
+    name: str, run: Callable[[Gemm], Array], declines: Callable[[Gemm], str | None]
+) -> Kernel[Gemm]:
+    def declines_auto(call: Gemm, _: Target) -> str | None:
+        fastest, reason = crossovers.fastest(call)
+        return None if fastest == name else f"{fastest} is preferred {reason}"
+
+    return Kernel(name, "native", lambda c, _: run(c), lambda c, _: declines(c), declines_auto)
+
+
+GEMM_KERNELS = [
+    _kernel("skinny", lambda call: from_real_products(call, _run_skinny), _skinny_declines),
+    _kernel("openblas", _run_openblas, _openblas_declines),
+    _kernel("blocked", lambda call: from_real_products(call, _run_blocked), lambda _: None),
+]

@@ -1,0 +1,58 @@
+"""Finds BLAS routines in the library that SciPy uses.
+
+OpenBLAS's threads would fight XLA's pool, and their number is a process-wide setting that SciPy
+shares. So where SciPy bundles OpenBLAS, a private copy is loaded and set to one thread.
+"""
+
+import ctypes
+import functools
+import os
+import pathlib
+
+import scipy
+from scipy.linalg import cython_blas
+
+from jblas.lowering.cpu.builder import Native
+
+# The library's integers are 32-bit.
+LARGEST_SIZE = 2**31 - 1
+
+
+@functools.cache
+def _private_copy() -> ctypes.CDLL | None:
+    bundled = pathlib.Path(scipy.__file__).parent.with_name("scipy.libs")
+    path = next(bundled.glob("libscipy_openblas-*.so"), None)
+    if path is None or not hasattr(os, "memfd_create"):
+        return None
+    # The loader tells libraries apart by path and inode, so the descriptor stays open.
+    descriptor = os.memfd_create("jblas-openblas")
+    with open(descriptor, "wb", closefd=False) as copy:
+        copy.write(path.read_bytes())
+    library = ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_LOCAL)
+    library.scipy_openblas_set_num_threads(1)
+    return library
+
+
+def is_single_threaded() -> bool:
+    """Whether several tasks may call the routines at once. If not, they thread themselves."""
+    return _private_copy() is not None
+
+
+def uses_avx512() -> bool:
+    """Whether OpenBLAS chose its AVX-512 kernels. `OPENBLAS_CORETYPE` can keep it from them."""
+    if (library := _private_copy()) is None:
+        return False
+    library.scipy_openblas_get_corename.restype = ctypes.c_char_p
+    return library.scipy_openblas_get_corename() in (b"SkylakeX", b"Cooperlake", b"SapphireRapids")
+
+
+@functools.cache
+def routine(name: str) -> Native:
+    """Returns a Fortran BLAS routine such as "sgemm". All of its arguments are pointers."""
+    if library := _private_copy():
+        return Native(ctypes.cast(library[f"scipy_{name}_"], ctypes.c_void_p).value or 0)
+    capsule = vars(cython_blas)["__pyx_capi__"][name]
+    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return Native(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))

@@ -1,0 +1,41 @@
+"""Finds out whether the MX scales that a tile reads are ordinary."""
+
+import functools
+
+from jblas.lowering.cpu.builder import Function, Native, Variable
+from jblas.lowering.cpu.machine import Machine
+from jblas.lowering.cpu.matrices import STORED_PARAMETERS, Encoding, Reader, Stored
+from jblas.lowering.cpu.values import I1, I8, I64, vector
+from jblas.primitives.mx.formats import BLOCK, NAN_SCALE
+
+
+@functools.cache
+def extreme_scale_finder(machine: Machine, encoding: Encoding) -> Native:
+    """Compiles `(*stored, start, size) -> bool`, for a span of the axis that is not contracted."""
+    assert encoding.format
+    f = Function(machine, "find_extreme_scales", [*STORED_PARAMETERS, I64, I64], I1)
+    *fields, start, size = f.arguments
+    stored = Stored(*fields)
+    stride = Reader(f, encoding, stored).scale_stride
+    if encoding.blocks_in_rows != encoding.k_is_columns:
+        start, size = start // BLOCK, size.ceil_div(BLOCK)
+    if encoding.k_is_columns:
+        first, lines, length = stored.scales + start * stride, f.constant(1), size * stride
+    else:
+        lines = stored.rows if encoding.blocks_in_rows else stored.rows.ceil_div(BLOCK)
+        first, length = stored.scales + start, size
+
+    least, greatest = encoding.format.ordinary_scales
+    wide = vector(I8, machine.vector_bytes)
+    found = Variable(f, f.constant(0, wide))
+    with f.range(0, lines) as line:
+        for offset, count in f.chunks(length, wide.count):
+            scales = f.load(first + line * stride + offset, wide, count)
+            # Comparisons are signed, so the bytes are moved down by 128.
+            signed = scales ^ 0x80
+            extreme = (signed < least - 128) | (signed > greatest - 128)
+            extreme &= ~scales.equals(NAN_SCALE)
+            if count is not None:
+                extreme &= f.first_lanes(wide, count)
+            found.value |= extreme.convert(I8)
+    return f.compile(f.any(~found.value.equals(0)))

@@ -1,0 +1,221 @@
+"""Multiplies a few rows with a large matrix, which is decoded in registers as it streams past.
+
+Which loop runs depends on how the large matrix is stored. If the contraction runs along its rows,
+each gives dot products. Otherwise its rows are scaled and added.
+"""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native, Variable
+from jblas.lowering.cpu.machine import Machine
+from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Row, Stored
+from jblas.lowering.cpu.packing import expander, transposer
+from jblas.lowering.cpu.tiles import (
+    Method,
+    Span,
+    TileLimits,
+    padded_stride,
+    round_up,
+    tile_function,
+)
+from jblas.lowering.cpu.values import I64, POINTER, Value, concatenate, type_for, vector
+from jblas.primitives.mx.formats import BLOCK
+
+MAX_ROWS = 32
+# The decoded part of the small operand stays in the second-level cache.
+_SMALL_BYTES = 256 * 1024
+_WIDEST = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Skinny(Method):
+    """The small operand must have the contraction along its rows.
+
+    Attributes:
+      few: an upper bound on the rows of `a`, or if `mirrored` on the columns of `b`.
+    """
+
+    few: int
+    mirrored: bool
+
+    @property
+    def _large(self) -> Encoding:
+        return self.a if self.mirrored else self.b
+
+    @property
+    def _group(self) -> int:
+        """How many of the few rows share one pass over the large matrix."""
+        most = 4 if self._large.k_is_columns else self.machine.registers // 4
+        if self._large.blocks_in_rows and not self._large.k_is_columns:
+            most = min(most, max(1, (self.machine.registers - 8) * self.lanes // BLOCK))
+        return -(-self.few // -(-self.few // most))
+
+    @property
+    def _chunk(self) -> int:
+        return _SMALL_BYTES // (self.few * self.dtype.itemsize) // BLOCK * BLOCK
+
+    def limits(self, m: int, n: int, k: int) -> TileLimits:
+        # Dot products read whole rows, so small tasks cost little and balance the threads.
+        tasks, multiple = (4, BLOCK) if self._large.k_is_columns else (1, _WIDEST)
+        order = -1 if self.mirrored else 1
+        largest = max(512, 8192 // self.few // _WIDEST * _WIDEST)
+        return TileLimits((MAX_ROWS, largest)[::order], (BLOCK, multiple)[::order], tasks)
+
+    def _sums_stride(self, many: Any) -> Any:
+        return padded_stride(many, self.dtype, _WIDEST)
+
+    def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
+        many, few = rows if self.mirrored else columns, round_up(self.few, self._group)
+        return (
+            few * padded_stride(min(k, self._chunk), self.dtype),
+            (round_up(few, self.lanes) if self.mirrored else few) * self._sums_stride(many),
+            BLOCK * MAX_ROWS * self.dtype.itemsize * self.mirrored,
+            0,
+        )
+
+    @functools.cache  # noqa: B019 (the code lives as long as the process)
+    def compile(self) -> Native:
+        f, tile = tile_function(self.machine, "skinny")
+        decoded, sums, staging, _ = tile.scratch
+        order = -1 if self.mirrored else 1
+        (small, large), (few, many) = (tile.a, tile.b)[::order], (tile.rows, tile.columns)[::order]
+        expand = expander(self.machine, (self.a, self.b)[self.mirrored], self.dtype, False, None)
+        loop = _dot_rows if self._large.k_is_columns else _add_rows
+        multiply = loop(self.machine, self._large, self.dtype, self._group)
+        sums_stride, itemsize = self._sums_stride(many.size), self.dtype.itemsize
+
+        with (
+            f.range(0, round_up(few.size, self._group)) as i,
+            f.range(0, round_up(many.size, _WIDEST), self.lanes) as j,
+        ):
+            f.store(sums + i * sums_stride + j * itemsize, self.zeros(f))
+        with f.range(0, tile.k, self._chunk) as k_start:
+            ks = Span(k_start, (tile.k - k_start).min(self._chunk))
+            stride = padded_stride(ks.size, self.dtype)
+            f.call(expand, decoded, stride, 0, *small, *few, *ks)
+            f.call(multiply, sums, sums_stride, decoded, stride, few.size, *large, *many, *ks)
+
+        if not self.mirrored:
+            tile.finish(f, sums, sums_stride, few, many)
+            return f.compile()
+        stride = MAX_ROWS * itemsize
+        with f.range(0, many.size, BLOCK) as j:
+            with f.range(0, few.size, self.lanes) as i:
+                source = sums + i * sums_stride + j * itemsize
+                transpose = transposer(self.machine, self.dtype)
+                f.call(transpose, staging + i * itemsize, stride, source, sums_stride, BLOCK)
+            tile.finish(f, staging, stride, Span(many.start + j, (many.size - j).min(BLOCK)), few)
+        return f.compile()
+
+
+class _Loop:
+    """A function that adds `x @ large[ks, many]` to `sums`. `x` is decoded and zero-padded."""
+
+    def __init__(self, machine: Machine, name: str, encoding: Encoding, dtype: np.dtype) -> None:
+        parameters = [POINTER, I64, POINTER, I64, I64, *STORED_PARAMETERS, I64, I64, I64, I64]
+        self.f = f = Function(machine, name, parameters)
+        self._sums, self._sums_stride, self._x, self._x_stride, self.few, *rest = f.arguments
+        self.reader = Reader(f, encoding, Stored(*rest[:4]))
+        self.many, self.ks = Span(*rest[4:6]), Span(*rest[6:])
+        self.itemsize, self.lanes = dtype.itemsize, machine.vector_bytes // dtype.itemsize
+        self.scalar = type_for(dtype)
+        self.wide = vector(self.scalar, self.lanes)
+
+    def x(self, row: Value, k: Any) -> Value:
+        return self._x + row * self._x_stride + k * self.itemsize
+
+    def totals(self, *shape: int) -> dict[tuple[int, ...], Variable]:
+        return {cell: Variable(self.f, self.f.constant(0, self.wide)) for cell in np.ndindex(shape)}
+
+    def add_to_sums(self, row: Value, column: Value, value: Value) -> None:
+        at = self._sums + row * self._sums_stride + column * self.itemsize
+        self.f.store(at, self.f.load(at, value.type) + value)
+
+
+@functools.cache
+def _dot_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int) -> Native:
+    loop = _Loop(machine, "dot_rows", encoding, dtype)
+    f, reader, lanes = loop.f, loop.reader, loop.lanes
+    height = 4 if machine.registers == 32 or group == 1 else 2
+    # Separate totals for alternate vectors keep enough additions in flight.
+    ways = 2 if height * group <= 4 else 1
+    rows_per_line = min(height, max(1, CACHE_LINE // encoding.bytes_of(BLOCK)))
+
+    with f.range(0, loop.many.size, height) as j, f.range(0, loop.few, group) as i:
+        last = loop.many.size - 1
+        rows = [reader.row(loop.many.start + (j + r).min(last)) for r in range(height)]
+        totals = loop.totals(group, height, ways)
+        for k, count in reader.spans(loop.ks.size, BLOCK):
+            column = loop.ks.start + k
+            # Where a cache line holds several steps of a row, the rows take turns.
+            turn = k // BLOCK % rows_per_line
+            for row in rows[::rows_per_line]:
+                reader.prefetch(row, column, BLOCK, (height + turn) * reader.stride)
+            weights = [reader.read(row, column, BLOCK, dtype, count).split(lanes) for row in rows]
+            for v in range(BLOCK // lanes):
+                for g in range(group):
+                    x = f.load(loop.x(i + g, k + v * lanes), loop.wide)
+                    for r in range(height):
+                        total = totals[g, r, v % ways]
+                        total.value = f.multiply_add(x, weights[r][v], total.value)
+        for g in range(group):
+            vectors = [sum(totals[g, r, w].value for w in range(ways)) for r in range(height)]
+            loop.add_to_sums(i + g, j, _sum_each(vectors))
+    return f.compile()
+
+
+def _sum_each(vectors: list[Any]) -> Value:
+    """Returns a vector with the sum of the lanes of each of `vectors`."""
+    count, joined = len(vectors), concatenate(vectors)
+    while (length := joined.lanes // count) > 1:
+        first = [r * length + i for r in range(count) for i in range(length // 2)]
+        joined = joined.shuffle(first) + joined.shuffle([i + length // 2 for i in first])
+    return joined
+
+
+@functools.cache
+def _add_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int) -> Native:
+    loop = _Loop(machine, "add_rows", encoding, dtype)
+    f, reader, lanes = loop.f, loop.reader, loop.lanes
+    # The totals take up to half of the registers, and leave room for a scale for each vector.
+    vectors = 1 << (machine.registers // (2 * max(group, 2))).bit_length() - 1
+    vectors = BLOCK // lanes if encoding.blocks_in_rows else vectors
+    width = vectors * lanes
+    ways = 2 if group * vectors <= 4 else 1
+    halves_share_bytes = encoding.is_packed and encoding.blocks_in_columns
+    next_block = (HALF_BLOCK if halves_share_bytes else BLOCK) * reader.stride
+
+    def add_row(row: Row, k: Value, way: int, i: Value, j: Value, count: Any, totals: Any) -> None:
+        weights = reader.read(row, loop.many.start + j, width, dtype, count).split(lanes)
+        for g in range(group):
+            x = f.load(loop.x(i + g, k), loop.scalar).splat(lanes)
+            for v, weight in enumerate(weights):
+                total = totals[g, v, way % ways]
+                total.value = f.multiply_add(x, weight, total.value)
+
+    for k, k_count in f.chunks(loop.ks.size, BLOCK):
+        block = (loop.ks.start + k) // BLOCK
+        for j, count in reader.spans(loop.many.size, width):
+            with f.range(0, loop.few, group) as i:
+                totals = loop.totals(group, vectors, ways)
+                with f.range(0, HALF_BLOCK if k_count is None else k_count) as r:
+                    if k_count is not None:
+                        add_row(reader.row(block * BLOCK + r), k + r, 0, i, j, count, totals)
+                    for half in (0, 1) if k_count is None else ():
+                        row = reader.row_in_block(block, half, r)
+                        if count is None and not (half and halves_share_bytes):
+                            reader.prefetch(
+                                row, loop.many.start + j, width, next_block, into_first_level=False
+                            )
+                        add_row(row, k + r + half * HALF_BLOCK, half, i, j, count, totals)
+                for g, v in np.ndindex(group, vectors):
+                    total = functools.reduce(
+                        operator.add, [totals[g, v, w].value for w in range(ways)]
+                    )
+                    loop.add_to_sums(i + g, j + v * lanes, total)
+    return f.compile()

@@ -1,0 +1,99 @@
+"""What the ways of multiplying one tile of the result have in common."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native
+from jblas.lowering.cpu.machine import Machine
+from jblas.lowering.cpu.matrices import STORED_PARAMETERS, Encoding, Stored
+from jblas.lowering.cpu.values import I64, POINTER, Value, type_for, vector
+from jblas.primitives.mx.formats import BLOCK
+
+SCRATCH_AREAS = 4
+
+
+class Span(NamedTuple):
+    start: Value
+    size: Value
+
+
+class Tile(NamedTuple):
+    """The arguments of a tile function: a part of the result, with all of the contraction.
+
+    A tile starts at multiples of 32, so on the edge of an MX block.
+    """
+
+    a: Stored
+    b: Stored
+    rows: Span
+    columns: Span
+    k: Value
+    scratch: tuple[Value, ...]
+    # The compiled epilogue and its first argument; see `finish.py`.
+    epilogue: Value
+    output: Value
+
+    def flatten(self) -> list[Value]:
+        groups = *self.a, *self.b, *self.rows, *self.columns
+        return [*groups, self.k, *self.scratch, self.epilogue, self.output]
+
+    def finish(self, f: Function, sums: Value, stride: Any, rows: Span, columns: Span) -> None:
+        """Applies the epilogue to row-major sums, and writes them to their place in the result."""
+        f.call(self.epilogue, self.output, sums, stride, *rows, *columns)
+
+
+def tile_function(machine: Machine, name: str) -> tuple[Function, Tile]:
+    parameters = [*STORED_PARAMETERS * 2, *[I64] * 5, *[POINTER] * (SCRATCH_AREAS + 2)]
+    f = Function(machine, name, parameters)
+    x = f.arguments
+    spans = Span(*x[8:10]), Span(*x[10:12])
+    return f, Tile(Stored(*x[:4]), Stored(*x[4:8]), *spans, x[12], tuple(x[13:-2]), *x[-2:])
+
+
+class TileLimits(NamedTuple):
+    """How a method wants the result divided. Each pair is (rows, columns)."""
+
+    largest: tuple[int, ...]
+    multiple: tuple[int, ...] = (BLOCK, BLOCK)
+    tasks_per_worker: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A way to multiply a tile, for one pair of encodings. `dtype` is that of the sums."""
+
+    machine: Machine
+    dtype: np.dtype
+    a: Encoding
+    b: Encoding
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.dtype.itemsize
+
+    def zeros(self, f: Function) -> Value:
+        return f.constant(0, vector(type_for(self.dtype), self.lanes))
+
+    def in_dtype(self, dtype: np.dtype) -> Self:
+        return dataclasses.replace(self, dtype=dtype)
+
+    def limits(self, m: int, n: int, k: int) -> TileLimits:
+        raise NotImplementedError
+
+    def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
+        """The sizes of `Tile.scratch` for tiles of up to this size."""
+        raise NotImplementedError
+
+    def compile(self) -> Native:
+        raise NotImplementedError
+
+
+def round_up(size: Any, multiple: int) -> Any:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def padded_stride(entries: Any, dtype: np.dtype, multiple: int = BLOCK) -> Any:
+    """The bytes per row of a scratch matrix. The extra line keeps rows in different cache sets."""
+    return round_up(entries, multiple) * dtype.itemsize + CACHE_LINE
