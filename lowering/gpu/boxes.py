@@ -58,9 +58,12 @@ class Box:
 
     def buffers(self, count: int) -> Any:
         """Describes shared memory for `count` boxes."""
-        transforms: list[Any] = [plgpu.TilingTransform(self._tiling)] if self._tiling else []
+        transforms: list[Any] = []
+        if self._tiling:
+            transforms.append(plgpu.TilingTransform(self._tiling))  # type: ignore[abstract]
         if self.swizzled:
-            transforms.append(plgpu.SwizzleTransform(min(self._row_bytes, SWIZZLE_BYTES)))
+            swizzle = min(self._row_bytes, SWIZZLE_BYTES)
+            transforms.append(plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
         return plgpu.SMEM((count, *self.shape), self.dtype, transforms=tuple(transforms))
 
     def aligned_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -28,19 +28,21 @@ def packed_decoder(data: Array, fmt: MXFormat, first_bit: int) -> Array:
     if fmt.bits == 8:
         return converted(lax.bitcast_convert_type(data, fmt.element), BF16)
     if fmt.bits == 4:
-        return _on_each_pair(fp4_pair_ptx(first_bit), data.astype(jnp.uint16))
+        return _on_each_pair(fp4_pair_ptx(first_bit), data)
     return shared_decoder(data, fmt, first_bit)
 
 
 def fp4_pair_ptx(first_bit: int) -> str:
-    """Returns PTX that maps two bytes, in the halves of `$1`, to two bfloat16 in `$0`.
+    """Returns PTX that maps the two low bytes of `$1` to two bfloat16 in `$0`.
 
-    One multiplication copies each code to bits 6-9 and 12-15. The mask keeps the magnitude of the
-    first copy and the sign of the second, which as a bfloat16 is 2^-126 times the element.
+    Each byte moves to its own half, where one multiplication copies the code to bits 6-9 and 12-15.
+    The mask keeps the magnitude of the first copy and the sign of the second. As a bfloat16, that
+    is 2^-126 times the element.
     """
     return f"""{{
         .reg .b32 bits, rebias;
-        and.b32 bits, $1, {0x000F000F << first_bit:#x};
+        prmt.b32 bits, $1, 0, 0x4140;
+        and.b32 bits, bits, {0x000F000F << first_bit:#x};
         mul.lo.u32 bits, bits, {0x1040 >> first_bit:#x};
         and.b32 bits, bits, 0x81c081c0;
         mov.b32 rebias, 0x7e807e80;
@@ -48,16 +50,18 @@ def fp4_pair_ptx(first_bit: int) -> str:
     }}"""
 
 
-def _on_each_pair(ptx: str, halves: Array) -> Array:
-    result_type = plgpu.ShapeDtypeStruct(halves.shape, BF16, layout=WGMMA)
+def _on_each_pair(ptx: str, data: Array) -> Array:
+    result_type = plgpu.ShapeDtypeStruct(data.shape, BF16, layout=WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result_type)
     def apply(_: Any, array: Any) -> Any:
-        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+        half, word = map(ir.IntegerType.get_signless, (16, 32))
+        pair = ir.VectorType.get((2,), ir.BF16Type.get())
         registers = array.registers.copy()
         for index, register in enumerate(array.registers.flat):
-            result = llvm.inline_asm(word, [llvm.bitcast(word, register)], ptx, "=r,r")
+            two_bytes = llvm.zext(word, llvm.bitcast(half, register))
+            result = llvm.inline_asm(word, [two_bytes], ptx, "=r,r")
             registers.flat[index] = llvm.bitcast(pair, result)
         return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=None)
 
-    return apply(halves)
+    return apply(data)

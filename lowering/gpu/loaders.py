@@ -61,10 +61,12 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class LeftLoader:
-    """Attributes:
-    chunks: yields the pieces of successive `[64, k]` parts of a stage, as arrays or references.
-    converts: whether those are anything but views of the stage's own buffers.
-    scratch: shared memory that each consumer needs besides.
+    """The streams of the left factor, and how one consumer turns their boxes into operands.
+
+    Attributes:
+      chunks: yields the pieces of successive `[64, k]` parts of a stage, as arrays or references.
+      converts: whether those are anything but views of the stage's own buffers.
+      scratch: shared memory that each consumer needs besides.
     """
 
     streams: Sequence[Stream]
@@ -74,7 +76,7 @@ class LeftLoader:
 
 
 def left_loader(plan: Plan, decoder: Decoder) -> LeftLoader:
-    (x, k_axis), depth = (plan.left.matrix, plan.left.k_axis), plan.tiles.depth
+    x, k_axis, depth = plan.left.matrix, plan.left.k_axis, plan.tiles.depth
     dtype, pieces = plan.arithmetic.dtypes[0], plan.arithmetic.pieces[0]
     if isinstance(x, BlockScaled):
         return _decoding(x, k_axis, depth, decoder)

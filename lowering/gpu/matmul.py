@@ -18,7 +18,7 @@ from jblas.lowering.gpu.writer import Place, Writer
 # A multiprocessor has 228 KiB. The rest of each figure is for the driver, barriers and alignment.
 _WHOLE_SHARED_BYTES = 225 * 1024
 _HALF_SHARED_BYTES = 110 * 1024
-_MAX_STAGES = 8
+MAX_STAGES = 8
 _ENOUGH_STAGES = 3
 
 # Three warpgroups start with 168 registers a thread. A request for more than they free would hang.
@@ -31,23 +31,22 @@ _BAND = 16
 def matmul(plan: Plan, left: LeftLoader, right: Sequence[Stream], writer: Writer) -> Array:
     """Returns the finished product, of type `writer.out_type()`."""
     tiles, consumers, batch_shape = plan.tiles, plan.tiles.consumers, writer.call.batch_shape
-    stages = _stage_count(plan, left, right, writer)
+    stages = stage_count(plan, left, right, writer)
     steps = pl.cdiv(writer.call.sizes["k"], tiles.depth)
+    streams = {"left": left.streams, "right": right}
 
     def produce(ring: Ring, refs: dict[str, Any]) -> None:
         def fetch_tile(slot: Array, batch: Array, row_tile: Array, column_tile: Array) -> Array:
-            def side(name: str, streams: Sequence[Stream], tile: Array, step: Array, at: Array):
-                for stream, ref, buffers in zip(
-                    streams, refs[name], refs[f"{name}_buffers"], strict=True
-                ):
+            def side(name: str, tile: Array, step: Array, at: Array) -> Iterator[tuple[Any, Any]]:
+                parts = zip(streams[name], refs[name], refs[f"{name}_buffers"], strict=True)
+                for stream, ref, buffers in parts:
                     entry = batch_entry(batch, batch_shape, stream.array.shape[:-2])
                     yield stream.source(ref, entry, tile, step), buffers.at[at]
 
             def copies(step: Array, slot: Array) -> Iterator[tuple[Any, Any]]:
                 for i in range(consumers):
-                    tile, at = row_tile * consumers + i, slot * consumers + i
-                    yield from side("left", left.streams, tile, step, at)
-                yield from side("right", right, column_tile, step, slot)
+                    yield from side("left", row_tile * consumers + i, step, slot * consumers + i)
+                yield from side("right", column_tile, step, slot)
 
             return ring.produce(slot, copies)
 
@@ -81,7 +80,8 @@ def matmul(plan: Plan, left: LeftLoader, right: Sequence[Stream], writer: Writer
 
     def jblas_gemm(inputs: dict[str, Any], out: Any, **scratch: Any) -> None:
         refs = {**inputs, **scratch, "out": out}
-        ring = Ring(*refs["ring"], stages, steps)
+        filled, released = refs["ring"]
+        ring = Ring(filled, released, stages, steps)
         warpgroup = lax.axis_index("warpgroup")
 
         def as_producer() -> None:
@@ -113,21 +113,18 @@ def matmul(plan: Plan, left: LeftLoader, right: Sequence[Stream], writer: Writer
         # The loaders state every register layout, which leaves nothing to infer.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )
-    arrays = {
-        name: [stream.box.aligned(stream.array) for stream in streams]
-        for name, streams in (("left", left.streams), ("right", right))
-    }
+    arrays = {name: [s.box.aligned(s.array) for s in side] for name, side in streams.items()}
     return kernel({**arrays, **writer.inputs()})
 
 
-def _stage_count(plan: Plan, left: LeftLoader, right: Sequence[Stream], writer: Writer) -> int:
+def stage_count(plan: Plan, left: LeftLoader, right: Sequence[Stream], writer: Writer) -> int:
     consumers = plan.tiles.consumers
     fixed = writer.scratch_bytes + consumers * sum(box.nbytes for box in left.scratch)
     stage = consumers * sum(s.box.nbytes for s in left.streams) + sum(s.box.nbytes for s in right)
     stages = (_HALF_SHARED_BYTES - fixed) // stage
     if not plan.tiles.is_narrow or stages < _ENOUGH_STAGES:
         stages = (_WHOLE_SHARED_BYTES - fixed) // stage
-    return min(stages, _MAX_STAGES)
+    return min(stages, MAX_STAGES)
 
 
 def _for_each_tile(plan: Plan, visit: Callable[[Array, Array, Array, Array], Array]) -> None:

@@ -20,7 +20,9 @@ SWIZZLE_BYTES = 128
 
 _FEW = 64
 _NARROW_COLUMNS = (8, 16, 32, 64)
+_DEPTHS = (64, 128, 256)
 _MAX_UNPROMOTED_DEPTH = 128
+_RIGHT_STAGE_BYTES = 12 * 1024
 _F32_PIECES = {"full": 3, "bf16x3": 2, "tf32": 2, "default": 2, "bf16": 1}
 
 
@@ -111,10 +113,12 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    swapped: whether `b` is the left factor.
-    grid: the number of tiles along the batch, the left factor and the right.
-    blocks: how many thread blocks share them.
+    """Everything that the kernel is specialised on, but for the epilogue.
+
+    Attributes:
+      swapped: whether `b` is the left factor.
+      grid: the number of tiles along the batch, the left factor and the right.
+      blocks: how many thread blocks share them.
     """
 
     left: Factor
@@ -201,10 +205,12 @@ def _narrow_tiles(
     # Rows of the result leave through a swizzled copy, which needs 32 bytes.
     needed = min(max(right.free_size, 1 if swapped else 16), _FEW)
     columns = next(width for width in _NARROW_COLUMNS if width >= needed)
-    depth = max(8 * SWIZZLE_BYTES // left.bits, 64)
-    x = left.matrix
-    packed_along_k = isinstance(x, BlockScaled) and x.matrix_axis == left.k_axis
-    if arithmetic.promotes or not packed_along_k or columns > 16:
-        depth = min(depth, _MAX_UNPROMOTED_DEPTH)
+    right_bytes = columns * arithmetic.pieces[1] * arithmetic.dtypes[1].itemsize
+    limits = [8 * SWIZZLE_BYTES // left.bits, _RIGHT_STAGE_BYTES // right_bytes]
+    if arithmetic.promotes:
+        limits.append(_MAX_UNPROMOTED_DEPTH)
+    if isinstance(left.matrix, BlockScaled) and left.matrix.matrix_axis != left.k_axis:
+        limits.append(SWIZZLE_BYTES)  # Each byte is then one step along k.
+    depth = max((depth for depth in _DEPTHS if depth <= min(limits)), default=_DEPTHS[0])
     counts = (1,) if left.free_size <= WGMMA_ROWS else (2, 1)
     return [Tiles(consumers, columns, depth) for consumers in counts]

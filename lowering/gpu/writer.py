@@ -77,7 +77,7 @@ class Writer:
 
     def finish(self, refs: dict[str, Any], place: Place, raw: Array) -> None:
         dtype, swapped, width = self.call.epilogue_dtype, self.plan.swapped, self._strip_width
-        factors = {
+        factors: dict[str, Array] = {
             name: refs[name][self._entry(name, place)].astype(dtype)
             for name in ("alpha", "beta")
             if name in refs
