@@ -52,7 +52,7 @@ class Box:
 
     @property
     def _tiling(self) -> tuple[int, int] | None:
-        if self.feeds_wgmma or self._row_bytes > SWIZZLE_BYTES:
+        if self.feeds_wgmma or (self.swizzled and self._row_bytes > SWIZZLE_BYTES):
             return _TILE_ROWS, SWIZZLE_BYTES // self.dtype.itemsize
         return None
 
@@ -74,13 +74,15 @@ class Box:
         rows += -rows % row_unit if rows > row_unit else 0
         return math.prod(batch), rows, columns + -columns % column_unit
 
+    def fits(self, x: Array) -> bool:
+        return self.aligned_shape(x.shape)[1:] == x.shape[-2:]
+
     def aligned(self, x: Array) -> Array:
         """Flattens the batch of `x`, and pads it with zeros only if this copy demands it."""
         batch, rows, columns = self.aligned_shape(x.shape)
         x = x.reshape(batch, *x.shape[-2:])
-        if x.shape == (batch, rows, columns):
-            return x
-        return jnp.pad(x, [(0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])])
+        padding = [(0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])]
+        return x if self.fits(x) else jnp.pad(x, padding)
 
     def within(self, array: Any, entry: Any, row: Any, column: Any) -> Any:
         return array.at[entry, pl.ds(row, self.shape[0]), pl.ds(column, self.shape[1])]

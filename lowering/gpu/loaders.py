@@ -80,9 +80,15 @@ def left_loader(plan: Plan, decoder: Decoder) -> LeftLoader:
     dtype, pieces = plan.arithmetic.dtypes[0], plan.arithmetic.pieces[0]
     if isinstance(x, BlockScaled):
         return _decoding(x, k_axis, depth, decoder)
-    if x.dtype == dtype:
-        return _direct(x, k_axis, depth)
-    return _converting(x, k_axis, depth, dtype, pieces)
+    options = [_direct(x, k_axis, depth)] if x.dtype == dtype else []
+    if dtype.itemsize == 2:
+        shape = _stored_order(WGMMA_ROWS, depth, k_axis)
+        options += [
+            _converting(Stream(x, k_axis, Box(shape, x.dtype, swizzled=on), shape), dtype, pieces)
+            for on in (True, False)
+        ]
+    # Each is slower than the one before and asks for less alignment, which beats a padded copy.
+    return next((option for option in options if option.streams[0].box.fits(x)), options[0])
 
 
 def right_streams(plan: Plan) -> list[Stream]:
@@ -126,15 +132,13 @@ def _direct(x: Array, k_axis: int, depth: int) -> LeftLoader:
     return LeftLoader([stream], chunks, converts=False)
 
 
-def _converting(x: Array, k_axis: int, depth: int, dtype: np.dtype, pieces: int) -> LeftLoader:
-    shape = _stored_order(WGMMA_ROWS, depth, k_axis)
-
+def _converting(stream: Stream, dtype: np.dtype, pieces: int) -> LeftLoader:
     def chunks(stage: Stage) -> Iterator[Sequence[Any]]:
-        values = read(stage.buffers[0], transposed=k_axis == -2)
-        for start in range(0, depth, _CHUNK):
+        values = read(stage.buffers[0], transposed=stream.k_axis == -2)
+        for start in range(0, values.shape[1], _CHUNK):
             yield as_pieces(values[:, start : start + _CHUNK], dtype, pieces)
 
-    return LeftLoader([Stream(x, k_axis, Box(shape, x.dtype), shape)], chunks, converts=True)
+    return LeftLoader([stream], chunks, converts=True)
 
 
 def _decoding(x: BlockScaled, k_axis: int, depth: int, decoder: Decoder) -> LeftLoader:

@@ -187,7 +187,9 @@ def _arithmetic(call: Gemm, left: Factor, right: Factor, few: bool) -> Arithmeti
     most = _F32_PIECES["full" if call.mx_operands else call.precision]
 
     def pieces(x: Factor) -> int:
-        return most if x.holds(F32) else min(most, 2) if x.holds(F16) and dtype == BF16 else 1
+        if x.holds(F16) and dtype == BF16:
+            return min(most, 2)
+        return most if x.holds(F32) else 1
 
     return Arithmetic((dtype, dtype), (pieces(left), pieces(right)), most - 1, call.raw_dtype)
 

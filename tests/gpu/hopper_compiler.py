@@ -69,12 +69,12 @@ class Binary:
 
     @property
     def main_loop(self):
-        """The instructions of the smallest loop that holds every tensor-core instruction."""
-        first, last = self.sass.index("GMMA"), self.sass.rindex("GMMA")
+        """The smallest loop around the last product. Its first turn may be peeled."""
+        last = self.sass.rindex("GMMA")
         loops = [
             self.sass[start : branch.end()]
             for branch in re.finditer(r"BRA .*`\((\S+)\)", self.sass)
-            if (start := self.sass.index(f"\n{branch[1]}:")) < first and branch.start() > last
+            if (start := self.sass.index(f"\n{branch[1]}:")) < last < branch.start()
         ]
         return _instructions(min(loops, key=len))
 

@@ -109,6 +109,19 @@ def test_ragged_and_batched_with_64_bit_types_enabled(problem, x64):
     assert_sound(binary)
 
 
+@pytest.mark.parametrize("kind", [BF16, F32, MX4])
+@pytest.mark.parametrize(("m", "n", "k", "trans"), [(4, 50257, 2880, "NT"), (99, 5008, 999, "NN")])
+def test_a_weight_with_rows_of_16_byte_units_is_not_padded(kind, m, n, k, trans):
+    x, w = abstract_matrix(F32, m, k, True), abstract_matrix(kind, n, k, trans == "NT")
+    x = x if kind == F32 else jax.ShapeDtypeStruct(x.shape, BF16)
+    a, b, flags = (x, w, "NT") if trans == "NT" else (w, x, "TT")
+    executable, [binary] = compile_for_h100(Problem(m, n, k, trans=flags).compute, {"a": a, "b": b})
+    assert_sound(binary)
+    rows, columns = jax.tree.leaves(w)[0].shape
+    [launch] = re.findall(r"mosaic_gpu.*operand_layout_constraints=(.*)", executable.as_text())
+    assert f"[1,{rows},{columns}]" in launch
+
+
 def layer(x, w, bias):
     return jblas.gemm(x, w, trans_b="T", bias=bias, activation="gelu")
 

@@ -38,6 +38,9 @@ def decoder(data, fmt, first_bit):
 
 
 def interpret(call, multiprocessors=2):
+    # The launch and each waiting warpgroup may block a thread of XLA's pool, which has at least one
+    # for each device. With fewer than four, a sound kernel can hang.
+    assert jax.device_count() >= 4
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         return np.asarray(jax.jit(lambda call: hopper_gemm(call, multiprocessors, decoder))(call))
 
@@ -84,6 +87,9 @@ def test_configuration_with_ragged_edges_twice_round_the_ring(configuration, req
         *(p for p in CASES if not p.needs_x64 and "complex" not in str(p)),
         # More than one band of tiles, the last of them short.
         Problem(2200, 130, 20, BF16, BF16, "NN", "bias", out=F32),
+        # Left factors that TMA can copy, but not in the tiles that wgmma reads.
+        *(Problem(5, 141, 1096, kind, kind, "NT") for kind in (BF16, F32)),
+        *(Problem(136, 136, 587, kind, kind, "TN") for kind in (BF16, F32)),
         Problem(70, 130, 70, BF16, BF16, "NN", "c bias*", batch_a=(3, 1), batch_b=(2,)),
         Problem(3, 64, 70, F32, MX4, "NT", "c", batch_a=(2,), batch_b=(2,)),
     ],
