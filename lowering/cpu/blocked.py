@@ -14,6 +14,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native, Variable
 from jblas.lowering.cpu.finish import Result
 from jblas.lowering.cpu.machine import Machine
+from jblas.lowering.cpu.matrices import Reader
 from jblas.lowering.cpu.packing import expander, transposer
 from jblas.lowering.cpu.tiles import (
     Method,
@@ -95,7 +96,6 @@ class Blocked(Method):
         sums_stride = self._sums_stride(tile.columns.size)
         (tall, vectors), strides = self.register_tile, self._strip_strides
         sweep = functools.partial(_sweep, self.machine, self.dtype, self.paired, strides, vectors)
-        result = Result.of(f, tile.output)
         expand_a = expander(self.machine, self.a, self.dtype, self.paired, None)
 
         with f.range(0, tile.k, self.chunk) as k_start:
@@ -103,9 +103,6 @@ class Blocked(Method):
             depth = self.depth(ks.size)
             panel_stride = round_up(depth, BLOCK) * self.panel * self.dtype.itemsize
             is_last = (k_start + ks.size).equals(tile.k)
-            steps = [
-                is_last.select(n * result.itemsize, 0) for n in (result.columns, f.constant(1))
-            ]
             self._pack_b(f, tile, ks, panel_stride)
             with f.range(0, tile.rows.size, _STRIP) as strip_start:
                 rows = Span(
@@ -117,9 +114,8 @@ class Blocked(Method):
                     some = Span(rows.start + i, (rows.size - i).min(tall))
                     # With one chunk, sums are finished at once and their place can be reused.
                     at = sums + (tile.k > self.chunk).select(strip_start + i, 0) * sums_stride
-                    # The result is fetched into cache while the last sums are formed.
-                    soon = is_last.select(result.at(some.start, tile.columns.start), at)
-                    rest = panels, panel_stride, tile.columns.size, depth, k_start > 0, soon, *steps
+                    soon = self._needed_soon(f, tile, some.start, ks, is_last)
+                    rest = panels, panel_stride, tile.columns.size, depth, k_start > 0, *soon
                     short = tall // 3
                     with f.when(some.size > tall - short):
                         f.call(sweep(tall), at, sums_stride, strip + i * strides[0], *rest)
@@ -129,6 +125,29 @@ class Blocked(Method):
                     with f.when(is_last):
                         tile.finish(f, at, sums_stride, some, tile.columns)
         return f.compile()
+
+    def _needed_soon(
+        self, f: Function, tile: Tile, row: Value, ks: Span, is_last: Value
+    ) -> list[Value]:
+        """What a sweep should fetch into cache: its start, and the bytes per row and per vector.
+
+        That is the sweep's part of the result if it forms the last sums, or else of the next strip.
+        """
+        result, a = Result.of(f, tile.output), Reader(f, self.a, tile.a)
+        written = [
+            result.at(row, tile.columns.start),
+            result.columns * result.itemsize,
+            result.itemsize * self.lanes,
+        ]
+        if not self.a.k_is_columns:
+            return [written[0], *(is_last.select(step, 0) for step in written[1:])]
+        vectors = tile.columns.size.ceil_div(self.lanes)
+        read = [
+            a.row(row + _STRIP).data + self.a.bytes_of(ks.start),
+            a.stride,
+            self.a.bytes_of(ks.size).ceil_div(vectors).min(self.machine.vector_bytes),
+        ]
+        return [is_last.select(*choices) for choices in zip(written, read, strict=True)]
 
     def _pack_b(self, f: Function, tile: Tile, ks: Span, panel_stride: Value) -> None:
         panels, staging = tile.scratch[0], tile.scratch[3]
@@ -161,7 +180,7 @@ def _sweep(
         machine, "sweep", [POINTER, I64, POINTER, POINTER, I64, I64, I64, I1, POINTER, I64, I64]
     )
     sums, sums_stride, a, panels, panel_stride, columns, depth, accumulate = f.arguments[:8]
-    soon, soon_row_step, soon_column_step = f.arguments[8:]
+    soon, soon_row_step, soon_vector_step = f.arguments[8:]
     size, lanes = machine.vector_bytes, machine.vector_bytes // dtype.itemsize
     scalar = type_for(dtype)
     wide = vector(scalar, lanes)
@@ -181,9 +200,9 @@ def _sweep(
         for (i, v), home in homes.items():
             if v * size % CACHE_LINE == 0:
                 f.prefetch(home, into_first_level=False)
-                column = (panel * vectors + v) * lanes
+                column = panel * vectors + v
                 f.prefetch(
-                    soon + i * soon_row_step + column * soon_column_step, into_first_level=False
+                    soon + i * soon_row_step + column * soon_vector_step, into_first_level=False
                 )
 
         def step(k: Value) -> None:

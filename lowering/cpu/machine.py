@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import threading
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -15,7 +14,7 @@ class Machine:
 
     triple: str
     cpu: str
-    features: frozenset[str] = dataclasses.field(repr=False)
+    features: tuple[str, ...]
 
     @property
     def is_arm(self) -> bool:
@@ -23,11 +22,11 @@ class Machine:
 
     @property
     def has_avx2(self) -> bool:
-        return self.features >= {"avx2", "fma", "f16c"}
+        return set(self.features) >= {"avx2", "fma", "f16c"}
 
     @property
     def has_avx512(self) -> bool:
-        return self.features >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+        return set(self.features) >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
     @property
     def has_bf16_dot(self) -> bool:
@@ -42,7 +41,7 @@ class Machine:
         return 32 if self.has_avx512 or self.is_arm else 16
 
     def target_machine(self) -> llvm.TargetMachine:
-        features = ",".join(f"+{feature}" for feature in sorted(self.features))
+        features = ",".join(f"+{feature}" for feature in self.features)
         if self.triple == llvm.get_process_triple():
             # A virtual machine may lack features that its processor's name implies.
             absent = sorted(llvm.get_host_cpu_features().keys() - self.features)
@@ -55,16 +54,13 @@ class Machine:
 def host() -> Machine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def core_count() -> int:
     """The most threads that XLA's pool can usefully run."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-_compiler_lock = threading.Lock()
 
 
 def optimize(module: ir.Module, target: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -81,11 +77,10 @@ def optimize(module: ir.Module, target: llvm.TargetMachine) -> llvm.ModuleRef:
 
 def compile_function(module: ir.Module, name: str, machine: Machine) -> int:
     """Compiles a module and returns the address of one of its functions."""
-    with _compiler_lock:
-        target = machine.target_machine()
-        engine = llvm.create_mcjit_compiler(optimize(module, target), target)
-        engine.finalize_object()
-        address = engine.get_function_address(name)
-        # The engine owns the code, which XLA's threads may run until the process ends.
-        engine.detach()
-        return address
+    target = machine.target_machine()
+    engine = llvm.create_mcjit_compiler(optimize(module, target), target)
+    engine.finalize_object()
+    address = engine.get_function_address(name)
+    # The engine owns the code, which XLA's threads may run until the process ends.
+    engine.detach()
+    return address

@@ -107,6 +107,11 @@ class Reader:
             index = block * HALF_BLOCK + offset
         return Row(stored.data + index * self.stride, scales, half)
 
+    def skip(self, row: Row, columns: Value) -> Row:
+        """Returns the rest of a row, after a multiple of 32 columns."""
+        scales = row.scales + (columns // BLOCK if self.encoding.blocks_in_rows else columns)
+        return Row(row.data + self.encoding.bytes_of(columns), scales, row.half)
+
     def spans(self, length: Value, width: int) -> Iterator[tuple[Value, Value | None]]:
         """Walks `length` columns as `Function.chunks` does. Blocks are stored whole."""
         if self.encoding.blocks_in_rows and width == BLOCK:

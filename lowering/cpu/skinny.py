@@ -7,13 +7,14 @@ each gives dot products. Otherwise its rows are scaled and added.
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native, Variable
+from jblas.lowering.cpu.builder import Function, Native, Variable
 from jblas.lowering.cpu.machine import Machine
-from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Row, Stored
+from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Stored
 from jblas.lowering.cpu.packing import expander, transposer
 from jblas.lowering.cpu.tiles import (
     Method,
@@ -27,8 +28,8 @@ from jblas.lowering.cpu.values import I64, POINTER, Value, concatenate, type_for
 from jblas.primitives.mx.formats import BLOCK
 
 MAX_ROWS = 32
-# The decoded part of the small operand stays in the second-level cache.
-_SMALL_BYTES = 256 * 1024
+# The decoded part of the small operand stays in the first-level cache.
+_SMALL_BYTES = 32 * 1024
 _WIDEST = 128
 
 
@@ -144,19 +145,19 @@ def _dot_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int)
     height = 4 if machine.registers == 32 or group == 1 else 2
     # Separate totals for alternate vectors keep enough additions in flight.
     ways = 2 if height * group <= 4 else 1
-    rows_per_line = min(height, max(1, CACHE_LINE // encoding.bytes_of(BLOCK)))
 
     with f.range(0, loop.many.size, height) as j, f.range(0, loop.few, group) as i:
         last = loop.many.size - 1
         rows = [reader.row(loop.many.start + (j + r).min(last)) for r in range(height)]
+        rows = [reader.skip(row, loop.ks.start) for row in rows]
         totals = loop.totals(group, height, ways)
         for k, count in reader.spans(loop.ks.size, BLOCK):
-            column = loop.ks.start + k
-            # Where a cache line holds several steps of a row, the rows take turns.
-            turn = k // BLOCK % rows_per_line
-            for row in rows[::rows_per_line]:
-                reader.prefetch(row, column, BLOCK, (height + turn) * reader.stride)
-            weights = [reader.read(row, column, BLOCK, dtype, count).split(lanes) for row in rows]
+            # The next rows take turns to be fetched, several steps' worth at a time.
+            turn = k // BLOCK % height
+            reader.prefetch(
+                rows[0], k - turn * BLOCK, height * BLOCK, (height + turn) * reader.stride
+            )
+            weights = [reader.read(row, k, BLOCK, dtype, count).split(lanes) for row in rows]
             for v in range(BLOCK // lanes):
                 for g in range(group):
                     x = f.load(loop.x(i + g, k + v * lanes), loop.wide)
@@ -164,12 +165,11 @@ def _dot_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int)
                         total = totals[g, r, v % ways]
                         total.value = f.multiply_add(x, weights[r][v], total.value)
         for g in range(group):
-            vectors = [sum(totals[g, r, w].value for w in range(ways)) for r in range(height)]
-            loop.add_to_sums(i + g, j, _sum_each(vectors))
+            loop.add_to_sums(i + g, j, _sum_each([_total(totals, g, r) for r in range(height)]))
     return f.compile()
 
 
-def _sum_each(vectors: list[Any]) -> Value:
+def _sum_each(vectors: list[Value]) -> Value:
     """Returns a vector with the sum of the lanes of each of `vectors`."""
     count, joined = len(vectors), concatenate(vectors)
     while (length := joined.lanes // count) > 1:
@@ -186,36 +186,45 @@ def _add_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int)
     vectors = 1 << (machine.registers // (2 * max(group, 2))).bit_length() - 1
     vectors = BLOCK // lanes if encoding.blocks_in_rows else vectors
     width = vectors * lanes
-    ways = 2 if group * vectors <= 4 else 1
     halves_share_bytes = encoding.is_packed and encoding.blocks_in_columns
     next_block = (HALF_BLOCK if halves_share_bytes else BLOCK) * reader.stride
+    # Two rows a step, 16 apart, read shared bytes once, or keep more additions in flight.
+    can_double = halves_share_bytes or group * vectors <= 4
+    ways = 2 if group * vectors <= 4 else 1
 
-    def add_row(row: Row, k: Value, way: int, i: Value, j: Value, count: Any, totals: Any) -> None:
-        weights = reader.read(row, loop.many.start + j, width, dtype, count).split(lanes)
-        for g in range(group):
-            x = f.load(loop.x(i + g, k), loop.scalar).splat(lanes)
-            for v, weight in enumerate(weights):
-                total = totals[g, v, way % ways]
-                total.value = f.multiply_add(x, weight, total.value)
+    def blocks_of_rows() -> Iterator[tuple[Value, Value | None]]:
+        """Yields where each starts, and how many rows to take singly, or None to double."""
+        if can_double:
+            yield from f.chunks(loop.ks.size, BLOCK)
+        else:
+            with f.range(0, loop.ks.size, BLOCK) as k:
+                yield k, (loop.ks.size - k).min(BLOCK)
 
-    for k, k_count in f.chunks(loop.ks.size, BLOCK):
+    for k, singles in blocks_of_rows():
         block = (loop.ks.start + k) // BLOCK
         for j, count in reader.spans(loop.many.size, width):
+            column = loop.many.start + j
             with f.range(0, loop.few, group) as i:
                 totals = loop.totals(group, vectors, ways)
-                with f.range(0, HALF_BLOCK if k_count is None else k_count) as r:
-                    if k_count is not None:
-                        add_row(reader.row(block * BLOCK + r), k + r, 0, i, j, count, totals)
-                    for half in (0, 1) if k_count is None else ():
-                        row = reader.row_in_block(block, half, r)
-                        if count is None and not (half and halves_share_bytes):
-                            reader.prefetch(
-                                row, loop.many.start + j, width, next_block, into_first_level=False
-                            )
-                        add_row(row, k + r + half * HALF_BLOCK, half, i, j, count, totals)
-                for g, v in np.ndindex(group, vectors):
-                    total = functools.reduce(
-                        operator.add, [totals[g, v, w].value for w in range(ways)]
+                with f.range(0, HALF_BLOCK if singles is None else singles) as r:
+                    steps: list[Any] = (
+                        [(0, r), (1, r)] if singles is None else [(r // HALF_BLOCK, r % HALF_BLOCK)]
                     )
-                    loop.add_to_sums(i + g, j + v * lanes, total)
+                    for way, (half, offset) in enumerate(steps):
+                        row = reader.row_in_block(block, half, offset)
+                        if not (way and halves_share_bytes):
+                            reader.prefetch(row, column, width, next_block, into_first_level=False)
+                        weights = reader.read(row, column, width, dtype, count).split(lanes)
+                        for g in range(group):
+                            x = f.load(loop.x(i + g, k + r + way * HALF_BLOCK), loop.scalar)
+                            for v, weight in enumerate(weights):
+                                total = totals[g, v, way % ways]
+                                total.value = f.multiply_add(x.splat(lanes), weight, total.value)
+                for g, v in np.ndindex(group, vectors):
+                    loop.add_to_sums(i + g, j + v * lanes, _total(totals, g, v))
     return f.compile()
+
+
+def _total(totals: dict[tuple[int, ...], Variable], *cell: int) -> Value:
+    """Adds up the ways of one cell."""
+    return functools.reduce(operator.add, [t.value for at, t in totals.items() if at[:-1] == cell])

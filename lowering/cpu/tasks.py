@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,8 @@ from jblas.primitives.gemm import Gemm
 _WORK_PER_THREAD = 2_000_000
 _LEAST_ROWS = 8
 _BATCH_TASKS_PER_WORKER = 8
+# Code holds the addresses of cached tables and is registered by name, so each is made only once.
+_generating = threading.Lock()
 
 
 def run(call: Gemm, method: Method) -> Array:
@@ -51,8 +54,10 @@ def run(call: Gemm, method: Method) -> Array:
     for x in (*operands, result):
         entry_bytes = math.prod(x.shape[rank:]) * x.dtype.itemsize
         plan += [stride * entry_bytes for stride in batch_strides(x.shape[:rank])]
+    with _generating:
+        target = _target(method, finish, rank)
     return runtime.launch(
-        _target(method, finish, rank),
+        target,
         operands,
         result,
         plan,

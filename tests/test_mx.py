@@ -1,0 +1,250 @@
+"""Quantisation bit for bit against gfloat, the MXArray type, and MX products at the edges."""
+
+import math
+import pickle
+from fractions import Fraction
+
+import gfloat
+import gfloat.formats
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jblas
+from jblas import mx
+from jblas.check.problem import mx_values
+
+ORACLES = {
+    "mxfp8_e4m3": gfloat.formats.format_info_mxfp8_e4m3,
+    "mxfp8_e5m2": gfloat.formats.format_info_mxfp8_e5m2,
+    "mxfp4": gfloat.formats.format_info_mxfp4_e2m1,
+}
+each_format = pytest.mark.parametrize("format", ORACLES)
+each_backend = pytest.mark.parametrize("backend", ["native", "xla", "interpret"])
+
+
+def oracle_scale(block, element, rule):
+    if rule == "floor":
+        return gfloat.compute_scale_amax(element.emax, block)
+    ratio = Fraction(np.abs(block).max()) / Fraction(element.max)
+    return next((2.0**e for e in range(-127, 127) if ratio <= Fraction(2) ** e), 2.0**127)
+
+
+def samples(format, dtype):
+    """Rows of 70: random ones across the whole range, then every element value and every tie."""
+    rng, element, info = np.random.default_rng(0), ORACLES[format].etype, jnp.finfo(dtype)
+    exponents = rng.integers(max(info.minexp - info.nmant, -160), min(info.maxexp, 128) - 4, 40)
+    spread = 2.0 ** rng.integers(-12, 1, (40, 70))
+    random = rng.standard_normal((40, 70)) * spread * 2.0 ** exponents[:, None]
+    values = gfloat.decode_ndarray(element, np.arange(2**element.k))
+    values = np.unique(values[np.isfinite(values)])
+    ties = (values[1:] + values[:-1]) / 2
+    nudged = [ties * (1 + sign * float(info.eps)) for sign in (-1, 1)]
+    exact = np.resize(np.concatenate([values, ties, *nudged, [-0.0]]), (16, 70))
+    exact[:, ::32] = element.max
+    exact[::5, ::32] = element.max * (1 + float(info.eps))
+    return np.concatenate([random, exact / 4, np.zeros((1, 70))]).astype(dtype)
+
+
+@each_format
+@pytest.mark.parametrize("rule", ["floor", "rceil"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+def test_quantize_matches_gfloat(format, rule, dtype):
+    x, oracle = samples(format, dtype), ORACLES[format]
+    with jax.enable_x64(dtype == "float64"):
+        w = mx.quantize(x, format, scale_rule=rule)
+        codes, scales, values = map(np.asarray, (w.codes, w.scales, mx.dequantize(w)))
+    for row, start in np.ndindex(len(x), 3):
+        where = row, slice(32 * start, 32 * start + 32)
+        block = x[where].astype(np.float64)
+        scale = oracle_scale(block, oracle.etype, rule)
+        encoded = list(gfloat.encode_block(oracle, scale, block / scale))
+        assert [scales[row, start], *codes[where]] == encoded
+        decoded = np.array(list(gfloat.decode_block(oracle, encoded)), np.float32)
+        assert_array_equal(values[where].view("uint32"), decoded.view("uint32"))
+
+
+def every_code_at_every_scale(format):
+    count = 2 ** ORACLES[format].etype.k
+    codes = np.tile(np.resize(np.arange(count, dtype=np.uint8), 256), (256, 1))
+    return codes, np.tile(np.arange(256, dtype=np.uint8)[:, None], 8)
+
+
+@each_format
+def test_dequantize_every_code_at_every_scale(format, x64):
+    codes, scales = every_code_at_every_scale(format)
+    oracle, w = ORACLES[format], mx.from_codes(codes, scales, format)
+    elements = gfloat.decode_ndarray(oracle.etype, codes.astype(int))
+    exact = elements * gfloat.decode_ndarray(oracle.stype, scales[:, :1].astype(int))
+    assert_array_equal(mx_values(codes, scales, format, 1), exact)
+    assert_array_equal(mx.dequantize(w, jnp.float64), exact)
+    with np.errstate(over="ignore"):
+        assert_array_equal(mx.dequantize(w), exact.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("rule", "exponents"), [("floor", [0, 0, 0]), ("rceil", [0, 1, 1])], ids=["floor", "rceil"]
+)
+def test_scale_rules_on_known_values(rule, exponents):
+    w = mx.quantize(np.float32([[5], [6.5], [7.5]]), "mxfp4", scale_rule=rule)
+    assert_array_equal(w.scales[:, 0].astype(int) - 127, exponents)
+
+
+@each_format
+@pytest.mark.parametrize("rule", ["floor", "rceil"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_finite_input_stays_finite(format, rule, dtype):
+    x = jnp.array([1, -1], dtype) * jnp.finfo(dtype).max
+    values = mx.dequantize(mx.quantize(x, format, scale_rule=rule), dtype)
+    assert_allclose(values.astype("float32"), x.astype("float32"), rtol=0.25)
+
+
+@each_format
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_non_finite_input_spoils_only_its_block(format, bad):
+    w = mx.quantize(jnp.ones(64).at[3].set(bad), format)
+    assert w.scales[0] == 255
+    assert_array_equal(mx.dequantize(w), [np.nan] * 32 + [1] * 32)
+
+
+@each_format
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_codes_and_scales_round_trip(format, axis):
+    rng, shape = np.random.default_rng(0), [33, 70, 5]
+    codes = rng.integers(0, 2 ** ORACLES[format].etype.k, shape, np.uint8)
+    codes[..., :2] = codes[:20] = codes[:, :40] = 0
+    shape[axis] = math.ceil(shape[axis] / 32)
+    scales = rng.integers(0, 256, shape, np.uint8)
+    w = mx.from_codes(codes, scales, format, axis)
+    assert (w.shape, w.format, w.axis) == (codes.shape, format, axis % 3)
+    for same in (w, jax.jit(lambda w: w)(w), pickle.loads(pickle.dumps(w)), w.T.T, w.mT.mT):
+        assert_array_equal(same.codes, codes)
+        assert_array_equal(same.scales, scales)
+    assert_array_equal(w.T.codes, codes.T)
+    assert_array_equal(w.mT.scales, scales.mT)
+    assert (w.T.axis, w.mT.axis) == (2 - w.axis, [0, 2, 1][w.axis])
+
+
+def test_zero_blocks_keep_any_scale_byte():
+    scales = np.arange(256, dtype=np.uint8)[:, None]
+    w = mx.from_codes(np.zeros((256, 32), np.uint8), scales, "mxfp4")
+    assert_array_equal(w.scales, scales)
+    assert_array_equal(mx.dequantize(w)[:, 0], [0] * 255 + [np.nan])
+
+
+def test_from_codes_takes_the_element_types():
+    codes = jnp.array([[0.5, -6, 3]], jnp.float4_e2m1fn)
+    w = mx.from_codes(codes, jnp.array([[4]], jnp.float8_e8m0fnu), "mxfp4")
+    assert_array_equal(mx.dequantize(w), [[2, -24, 12]])
+
+
+def test_a_traced_code_that_is_too_large_gives_nan():
+    build = jax.jit(lambda codes: mx.from_codes(codes, np.uint8([127]), "mxfp4"))
+    assert np.isnan(mx.dequantize(build(np.uint8([0x21, 1])))).all()
+
+
+def test_storage_is_packed():
+    x = jnp.ones((64, 128))
+    assert mx.quantize(x, "mxfp4").nbytes == 64 * 128 * 17 // 32
+    assert mx.quantize(x, "mxfp8_e4m3", 0).nbytes == 64 * 128 * 33 // 32
+
+
+def test_vmap_and_scan_see_the_axes_of_the_array():
+    x = np.random.default_rng(0).standard_normal((3, 40, 5), np.float32)
+    w = mx.quantize(x, "mxfp4", axis=1)
+    values = mx.dequantize(w)
+    for axis in (0, 2):
+        assert_array_equal(jax.vmap(mx.dequantize, axis, axis)(w), values)
+    mapped = jax.vmap(lambda x: mx.quantize(x, "mxfp4"), 2, 2)(x)
+    assert_array_equal(mx.dequantize(mapped), values)
+    rows = x[0].T
+    assert_allclose(jax.lax.map(lambda w: rows @ w, w), rows @ values, atol=1e-5)
+    assert_allclose(jax.vmap(lambda w: rows @ w)(w), rows @ values, atol=1e-5)
+
+
+def test_matmul_operator():
+    x = np.random.default_rng(0).standard_normal((6, 40), np.float32)
+    w, v = mx.quantize(x, "mxfp8_e4m3"), mx.quantize(x[0], "mxfp4")
+    dense = {id(q): np.asarray(mx.dequantize(q)) for q in (w, v)}
+    for a, b in [(w, x.T), (w, x[0]), (x[:, 0], w), (jnp.asarray(x.T), w), (w, v), (x, v), (v, v)]:
+        wanted = dense.get(id(a), a) @ dense.get(id(b), b)
+        assert (a @ b).shape == wanted.shape
+        assert_allclose(a @ b, wanted, atol=1e-4)
+    assert_allclose(x @ w.T, x @ dense[id(w)].T, atol=1e-4)
+
+
+def test_transposing_a_weight_copies_nothing():
+    x, w = jnp.ones((1, 512)), mx.quantize(jnp.ones((256, 512)), "mxfp4")
+    assert "transpose" not in jax.jit(lambda x, w: x @ w.T).lower(x, w).as_text()
+
+
+def test_quantize_passes_no_gradient():
+    f = jax.grad(lambda x: mx.dequantize(mx.quantize(x, "mxfp4")).sum())
+    assert_array_equal(f(jnp.ones(4)), 0)
+
+
+def row(format, value, scales):
+    code = np.array(value, mx.quantize(jnp.ones(1), format).storage.dtype).view(np.uint8)
+    return mx.from_codes(np.full((1, 32 * len(scales)), code), np.uint8([scales]), format)
+
+
+@each_backend
+@each_format
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ([0, 0], [254, 254], 64),
+        ([0, 254], [254, 0], 64),
+        ([128, 128], [126, 126], 64),
+        ([255, 127], [127, 127], np.nan),
+        ([255, 0], [127, 254], np.nan),
+    ],
+)
+def test_extreme_scale_bytes(backend, format, a, b, expected):
+    with jblas.use_backend(backend):
+        assert_array_equal(row(format, 1, a) @ row(format, 1, b).T, [[expected]])
+
+
+@each_backend
+def test_values_outside_float32_meet_dense_ones(backend):
+    x = jnp.zeros((1, 32)).at[0, 0]
+    with jblas.use_backend(backend):
+        assert x.set(1) @ row("mxfp8_e4m3", 448, [0]).T == 1.75 * 2.0**-119
+        assert x.set(2.0**127) @ row("mxfp8_e4m3", 2.0**-9, [0]).T == 2.0**-9
+        assert x.set(2.0**-126) @ row("mxfp8_e4m3", 448, [254]).T == 896
+        assert x.set(-np.inf) @ row("mxfp8_e4m3", 2.0**-9, [0]).T == -np.inf
+        assert x.set(3e38) @ row("mxfp8_e4m3", 1, [127]).T == np.float32(3e38)
+
+
+@each_backend
+@each_format
+def test_a_zero_block_adds_nothing(backend, format):
+    w = mx.quantize(jnp.repeat(jnp.arange(2.0), 32)[None], format)
+    assert w.scales[0, 0] == 0
+    with jblas.use_backend(backend):
+        assert jnp.ones((1, 64)) @ w.T == 32
+
+
+ONES, BYTES = np.ones((2, 40), "float32"), np.ones((2, 40), "uint8")
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "error", "message"),
+    [
+        (mx.quantize, (ONES, "fp4"), ValueError, "format must be one of 'mxfp8_e4m3'"),
+        (mx.quantize, (ONES, "mxfp4", 2), ValueError, "axis 2 is not an axis of a 2-D"),
+        (mx.quantize, (1.0, "mxfp4"), ValueError, "axis -1 is not an axis of a 0-D"),
+        (mx.quantize, (ONES, "mxfp4", 0, "ceil"), ValueError, "scale_rule must be"),
+        (mx.quantize, (BYTES, "mxfp4"), TypeError, "real and floating, got uint8"),
+        (mx.quantize, (ONES * 1j, "mxfp4"), TypeError, "real and floating, got complex64"),
+        (mx.dequantize, (ONES,), TypeError, "must be an MXArray"),
+        (mx.from_codes, (BYTES, BYTES, "mxfp4"), ValueError, r"scales must have shape \(2, 2\)"),
+        (mx.from_codes, (ONES, BYTES[:, :2], "mxfp4"), TypeError, "codes must be uint8"),
+        (mx.from_codes, (16 * BYTES, BYTES[:, :2], "mxfp4"), ValueError, "not packed bytes"),
+    ],
+)
+def test_errors(function, arguments, error, message):
+    with pytest.raises(error, match=message):
+        function(*arguments)
