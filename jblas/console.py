@@ -12,7 +12,7 @@ from rich.table import Table
 
 def console() -> Console:
     # A log file has no width, and rich's guess of 80 would fold the tables.
-    return Console(width=None if sys.stdout.isatty() else 160, markup=False, highlight=False)
+    return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
 
 
 def table(*columns: str) -> Table:

@@ -85,6 +85,12 @@ class Gemm(WithEpilogue):
 
     def _dot(self, a: Array, b: Array) -> Array:
         a, b = (jnp.conj(x) if t == "C" else x for x, t in ((a, self.trans_a), (b, self.trans_b)))
+        m, n, _ = self.mnk
+        is_matvec = (m == 1 and self.trans_b != "N") or (n == 1 and self.trans_a == "N")
+        if is_matvec and a.dtype == F32 and not self.mx_operands:
+            # On a CPU, XLA's dot takes up to eight times as long for this at full precision.
+            a, b = (x if axis == -1 else x.mT for x, axis in zip((a, b), self.k_axes, strict=True))
+            return (a[..., None, :] * b[..., None, :, :]).sum(-1)
         return jnp.einsum(
             "...{a},...{b}->...mn".format_map(self.raw_axes()),
             a,

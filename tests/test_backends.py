@@ -117,7 +117,8 @@ def test_without_working_cpu_kernels_there_is_one_warning(sabotage):
 
 
 def test_import_loads_no_compiler():
-    code = "import jblas, sys; print([m for m in sys.modules if m in ('llvmlite', 'jax.experimental.pallas')])"
+    code = "import jblas, sys; "
+    code += "print([*sys.modules.keys() & {'llvmlite', 'jax.experimental.pallas'}])"
     assert run_python(code).stdout.strip() == "[]"
 
 

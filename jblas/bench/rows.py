@@ -61,8 +61,9 @@ def _cpu_rows() -> list[Row]:
             Row(f"{format} [n,k], m={m}, uncached", partial(make, rotate=True), targets),
         ]
     for format in ("mxfp4", "mxfp8_e4m3"):
-        make = partial(w.mx_weight, 512, 4096, 4096, format)
+        few, make = (partial(w.mx_weight, m, 4096, 4096, format) for m in (16, 512))
         rows += [
+            Row(f"{format} x MX, m=16", partial(few, format), few_rows[format, 16]),
             Row(f"{format} x f32, m=512", partial(make, "float32"), {JAX: 1.25}),
             Row(f"{format} x MX, m=512", partial(make, format), {JAX: 1.25, SCALED_DOT: 1.25}),
         ]

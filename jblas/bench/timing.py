@@ -29,11 +29,13 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Attributes:
-    peers: each with its spellings, of which the fastest counts.
-    tolerance: for the error of each contender, relative to the norm of the answer.
-    exact: returns the answer in float64. Without it, the first peer's result is the answer.
-    flops: with `bytes`, the least work that the job takes, in arithmetic of type `unit`.
+    """One job, as jblas and as each peer would do it.
+
+    Attributes:
+      peers: each with its spellings, of which the fastest counts.
+      tolerance: for the error of jblas, relative to the norm of the answer.
+      exact: returns the answer in float64. Without it, the first peer's result is the answer.
+      flops: with `bytes`, the least work that the job takes, in arithmetic of type `unit`.
     """
 
     jblas: Contender

@@ -36,9 +36,7 @@ _PREFETCH_BYTES = 512
 
 @dataclasses.dataclass(frozen=True)
 class Blocked(Method):
-    """Attributes:
-    paired: multiply pairs of bf16 numbers, at twice the rate. Both operands must be exact in bf16.
-    """
+    """With `paired`, it multiplies pairs of bf16, which must hold both operands exactly."""
 
     paired: bool = False
 
