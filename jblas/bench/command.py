@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import json
 import pathlib
 import re
@@ -12,7 +13,8 @@ from rich.text import Text
 
 import jblas
 from jblas.bench.limits import least_seconds
-from jblas.bench.rows import Row, benchmark_rows, demonstration_rows
+from jblas.bench.row import Row
+from jblas.bench.rows import benchmark_rows, demonstration_rows
 from jblas.bench.timing import Measurement, measure
 from jblas.console import console, table, with_progress
 from jblas.device import Device
@@ -79,6 +81,8 @@ def _run(rows: Sequence[Row], backend: str, seconds: float, with_limit: bool) ->
 
 
 def _measure_row(row: Row, backend: str, with_limit: bool) -> Outcome:
+    # Cycles through traced closures keep the operands of earlier rows alive.
+    gc.collect()
     with jax.enable_x64(row.x64):
         workload = row.make()
         with jblas.use_backend(backend):

@@ -1,22 +1,12 @@
 """The rows of the benchmark, with their targets."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from jblas.bench import workloads as w
-from jblas.bench.timing import Workload
+from jblas.bench.blas_rows import blas_rows, blas_sweep
+from jblas.bench.row import Row
 from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """`targets` has, for some peers, how many times faster than it jblas aims to be."""
-
-    name: str
-    make: Callable[[], Workload]
-    targets: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    x64: bool = False
 
 
 def demonstration_rows(platform: str) -> list[Row]:
@@ -29,7 +19,9 @@ def demonstration_rows(platform: str) -> list[Row]:
 
 
 def benchmark_rows(platform: str) -> list[Row]:
-    return _cpu_rows() + _cpu_sweep() if platform == "cpu" else _accelerator_rows()
+    if platform != "cpu":
+        return _accelerator_rows()
+    return _cpu_rows() + blas_rows() + _cpu_sweep() + blas_sweep()
 
 
 def _decoding_rows(targets: Mapping[str, float]) -> list[Row]:

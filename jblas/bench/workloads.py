@@ -34,7 +34,7 @@ def _random(*shape: int, dtype: Any = "float32") -> Array:
     return jnp.asarray(x * 20 if dtype == "int8" else x).astype(dtype)
 
 
-def _tolerance(dtype: Any) -> float:
+def tolerance_for(dtype: Any) -> float:
     return {8: 1e-13, 4: 1e-5}.get(np.dtype(dtype).itemsize, 1e-2)
 
 
@@ -70,7 +70,7 @@ def dense(
         ]
     own = Contender(functools.partial(jblas.gemm, trans_a=trans[0], trans_b=trans[1]), [(a, b)])
     flops = 2 * m * n * k * int(np.prod(batch)) * (dtype != "int8")
-    return Workload(own, peers, _tolerance(a.dtype), flops=flops, unit=dtype)
+    return Workload(own, peers, tolerance_for(a.dtype), flops=flops, unit=dtype)
 
 
 def fused(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
@@ -90,7 +90,7 @@ def fused(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
 
     peers = {JAX: [Contender(plain, [arguments])]}
     own_call = Contender(own, [arguments])
-    return Workload(own_call, peers, _tolerance(dtype), exact, 2 * m * n * k, unit=dtype)
+    return Workload(own_call, peers, tolerance_for(dtype), exact, 2 * m * n * k, unit=dtype)
 
 
 def mx_weight(
@@ -147,7 +147,7 @@ def mx_weight(
     return Workload(
         Contender(own, calls(x_mx if rows in FORMATS else x_dense, w)),
         peers,
-        _tolerance(out),
+        tolerance_for(out),
         exact if m * n * k <= 1 << 33 else None,
         flops=2 * m * n * k,
         bytes=w.nbytes * rotate,
@@ -169,7 +169,7 @@ def gradient(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
 
     own = gradient_of(lambda x, w, bias: jblas.gemm(x, w, bias=bias, activation="relu"))
     plain = gradient_of(lambda x, w, bias: jax.nn.relu(jnp.matmul(x, w, precision=_full()) + bias))
-    return Workload(own, {JAX: [plain]}, _tolerance(dtype), exact, 6 * m * n * k, unit=dtype)
+    return Workload(own, {JAX: [plain]}, tolerance_for(dtype), exact, 6 * m * n * k, unit=dtype)
 
 
 def training_step(rows: int, width: int) -> Workload:
