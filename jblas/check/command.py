@@ -11,6 +11,8 @@ import jax
 
 from jblas.check.cases import CASES
 from jblas.check.problem import Problem
+from jblas.check.routine_cases import ROUTINE_CASES
+from jblas.check.routine_problem import RoutineProblem
 from jblas.console import console, table, with_progress
 from jblas.device import Device
 from jblas.isolation import Failure, Worker, map_on_workers
@@ -44,6 +46,30 @@ def kernel_error(name: str, problem: Problem) -> float | None:
         return problem.error(jax.jit(lambda call: kernel.run(call, target))(call))
 
 
+def backend_error(backend: str, problem: RoutineProblem) -> float | None:
+    try:
+        return problem.error_on(backend)
+    except NotImplementedError:
+        if backend == REFERENCE:
+            raise
+        return None
+
+
+def routine_jobs(platform: str) -> list[Job]:
+    """The routines other than gemm, on the platform's kernels and on the reference."""
+    # Compiling for an accelerator is slow, and the reference is the same code everywhere.
+    one_of_each = {problem.routine: problem for problem in reversed(ROUTINE_CASES)}
+    cases = {
+        kernel_backend(platform): ROUTINE_CASES,
+        REFERENCE: ROUTINE_CASES if platform == "cpu" else tuple(one_of_each.values()),
+    }
+    return [
+        Job(backend, str(problem), functools.partial(backend_error, backend, problem))
+        for backend, problems in cases.items()
+        for problem in problems
+    ]
+
+
 def check(device: Device, pattern: str, seconds: float) -> bool:
     """Prints the verdicts, and returns whether all is well."""
     kernels = () if isinstance(device.kernels, str) else device.kernels
@@ -53,8 +79,9 @@ def check(device: Device, pattern: str, seconds: float) -> bool:
         Job(kernel, str(problem), functools.partial(kernel_error, kernel, problem))
         for kernel in (*kernels, REFERENCE)
         for problem in CASES
-        if re.search(pattern, f"{kernel} {problem}")
     ]
+    jobs += routine_jobs(device.platform)
+    jobs = [job for job in jobs if re.search(pattern, f"{job.kernel} {job.case}")]
     if not jobs:
         raise SystemExit(f"no kernel or case matches {pattern!r}")
     # Most of the time goes into compiling. A TPU serves only one process.
