@@ -26,6 +26,7 @@ from jblas.primitives.epilogue import Epilogue, WithEpilogue
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.storage import BlockScaled
 from jblas.primitives.precision import PrecisionLike, precision_level
+from jblas.primitives.routine import Form
 
 Activation = str | Callable[[Array], Array] | None
 
@@ -92,10 +93,10 @@ def epilogue(
 
 
 def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
-    """A `jax.checkpoint` policy that saves the matrix products of both jblas and JAX."""
-    return primitive is Gemm.primitive or jax.checkpoint_policies.dots_saveable(
-        primitive, *args, **params
-    )
+    """A `jax.checkpoint` policy that saves JAX's dots, and jblas's products, solves and sums."""
+    if isinstance(form := params.get("form"), Form):
+        return form.flags.family is not None
+    return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 
 def _matrix(name: str, x: Any, trans: str) -> tuple[Any, str]:

@@ -7,28 +7,38 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jblas.lowering.kernel import C
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.storage import BlockScaled
+from jblas.primitives.product import OnVectors
 
 
-def fold_batch_into_rows(call: Gemm) -> Gemm:
-    """Returns one tall product if only `a` and `c` are batched, so that `b` is read once.
+def fold_batch(call: C) -> C:
+    """Returns one call on all rows or vectors if a batch shares its matrix, to read that once.
 
     No data moves. The result differs from that of `call` by a reshape.
     """
+    if isinstance(call, Gemm):
+        has_blocks_down = isinstance(call.a, BlockScaled) and call.a.matrix_axis != -1
+        return call if call.trans_a != "N" or has_blocks_down else _stack(call, "a")
+    if isinstance(call, OnVectors) and call.layout != "nr":
+        return _stack(call, "x", layout="rn")
+    return call
+
+
+def _stack(call: C, rows: str, **flags: Any) -> C:
     batch = call.batch_shape
-    stacked = {name: x for name, x in call.operands.items() if name in ("a", "c")}
+    stacked = {name: x for name, x in call.operands.items() if name in (rows, "c")}
     shared = {name: x for name, x in call.operands.items() if name not in stacked}
     if (
         not batch
-        or any(x.shape[:-2] != batch for x in stacked.values())
+        or any(x.shape[: len(batch)] != batch for x in stacked.values())
         or any(math.prod(x.shape[: len(batch)]) != 1 for x in shared.values())
-        or call.trans_a != "N"
-        or (isinstance(call.a, BlockScaled) and call.a.matrix_axis != -1)
     ):
         return call
     tall = jax.tree.map(lambda x: lax.collapse(x, 0, x.ndim - 1), stacked)
-    return call.replace(**tall, **jax.tree.map(lambda x: x.reshape(x.shape[len(batch) :]), shared))
+    shared = jax.tree.map(lambda x: x.reshape(x.shape[len(batch) :]), shared)
+    return call.replace(**tall, **shared, **flags)
 
 
 def batch_strides(operand_batch: tuple[int, ...]) -> list[int]:

@@ -14,17 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
-from jblas.lowering.batches import fold_batch_into_rows
+from jblas.lowering.batches import fold_batch
 from jblas.lowering.kernel import Kernel, Target
-from jblas.primitives.epilogue import Epilogue
-from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.storage import BlockScaled
-from jblas.primitives.routine import Call, Form, lower_with
+from jblas.primitives.routine import PRIMITIVES, Call, Form, lower_with
 from jblas.primitives.signature import mesh_of
 
 REFERENCE = "xla"
 
-# Each module has `KERNELS`, a list for each routine with the most preferred first. They are
+# Each module has `KERNELS`, a list for each family with the most preferred first. They are
 # imported on first use, as Pallas and LLVM are slow to load.
 _KERNEL_MODULES = {
     ("cpu", "native"): "jblas.lowering.cpu",
@@ -72,15 +70,16 @@ def _load(module: str) -> dict[str, list[Kernel]] | str:
         return f"{module} cannot be loaded: {error}"
 
 
-def candidates(routine: str, platform: str, backend: str) -> list[Kernel] | str:
-    """Returns a backend's kernels for a routine, or why it has none."""
+def candidates(family: str, platform: str, backend: str) -> list[Kernel] | str:
+    """Returns a backend's kernels for a family of routines, or why it has none."""
     module = _KERNEL_MODULES.get((platform, backend))
     if module is None:
         return f"it does not run on the {platform} platform"
     kernels = _load(module)
     if isinstance(kernels, str):
         return kernels
-    return [kernel for kernel in kernels.get(routine, []) if kernel.backend == backend]
+    found = [kernel for kernel in kernels.get(family, []) if kernel.backend == backend]
+    return found or "it has no kernel for this routine"
 
 
 def _choose(
@@ -91,7 +90,7 @@ def _choose(
         return None, {}
     auto = call.backend == "auto"
     backend = kernel_backend(target.platform) if auto else call.backend
-    kernels = obstacle or candidates(call.routine, target.platform, backend)
+    kernels = obstacle or candidates(call.family or "", target.platform, backend)
     declined = {backend: kernels} if isinstance(kernels, str) else {}
     able = []
     for kernel in [] if isinstance(kernels, str) else kernels:
@@ -156,7 +155,7 @@ def _describe(call: Call) -> str:
         name = x.format if isinstance(x, BlockScaled) else x.dtype
         return f"{name}[{','.join(map(str, x.shape))}]"
 
-    operands = [f"{name}={type_of(x)}" for name, x in call.operands.items()]
+    operands = [f"{call.argument_name(name)}={type_of(x)}" for name, x in call.operands.items()]
     flags = [
         f"{field.name}={getattr(call, field.name)}"
         for field in dataclasses.fields(call)
@@ -174,13 +173,16 @@ def _record(call: Call, platform: str, kernel: Kernel | None, declined: dict[str
         )
 
 
-def _lower_gemm(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
-    def run(call: Gemm) -> Array:
-        if any(size == 0 for size in call.sizes.values()):
-            _record(call, platform, None, {"kernels": "the product is empty"})
+def _lower(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
+    def run(call: Call) -> Array:
+        if call.family is None or any(size == 0 for size in call.sizes.values()):
+            reason = (
+                "the work is empty" if call.family else "XLA fuses such work with its neighbours"
+            )
+            _record(call, platform, None, {"kernels": reason})
             return call.reference()
         obstacle, target = _obstacle(ctx, call.backend), _target(ctx, platform)
-        folded = call if obstacle else fold_batch_into_rows(call)
+        folded = call if obstacle else fold_batch(call)
         kernel, declined = _choose(folded, target, obstacle)
         _record(call, platform, kernel, declined)
         return jnp.reshape(kernel.run(folded, target), call.shape) if kernel else call.reference()
@@ -188,16 +190,8 @@ def _lower_gemm(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
     return lower_with(run, ctx, *values, form=form)
 
 
-def _lower_elementwise(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
-    def run(call: Call) -> Array:
-        _record(call, platform, None, {"kernels": "XLA fuses elementwise work with its neighbours"})
-        return call.reference()
-
-    return lower_with(run, ctx, *values, form=form)
-
-
 def register_lowerings() -> None:
     """Replaces the reference lowering of each primitive with one that chooses."""
     for platform in ("cpu", "cuda", "rocm", "tpu"):
-        for routine, rule in ((Gemm, _lower_gemm), (Epilogue, _lower_elementwise)):
-            mlir.register_lowering(routine.primitive, functools.partial(rule, platform), platform)
+        for primitive in PRIMITIVES.values():
+            mlir.register_lowering(primitive, functools.partial(_lower, platform), platform)

@@ -42,7 +42,7 @@ def _scaled(factor: Array | None, x: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WithEpilogue(Call):
-    """A routine that forms a raw `[m, n]` matrix and applies the epilogue to it.
+    """A routine that forms a raw matrix or vector and applies the epilogue to it.
 
     An absent `alpha` or `beta` is 1. `c` and `bias` may have any dtype.
     """
@@ -54,19 +54,33 @@ class WithEpilogue(Call):
     activation: str | None = flag(default=None)
 
     def raw_axes(self) -> Mapping[str, str]:
-        """Names the axes of the operands that form the raw matrix, which is linear in each."""
+        """Names the axes of the operands that form the raw array."""
         raise NotImplementedError
 
     @property
+    def result_axes(self) -> str:
+        return "mn"
+
+    @property
     def raw_dtype(self) -> np.dtype:
-        raise NotImplementedError
+        return compute_dtype(*(x.dtype for n, x in self.operands.items() if n in self.raw_axes()))
+
+    def raw_tangent(self, name: str, tangent: Array) -> Array:
+        """Returns the tangent of a call that has only `alpha`. By default it is multilinear."""
+        return self.replace(**{name: tangent}).bind()
 
     def transpose_raw(self, name: str, cotangent: Array, aval: Any) -> Array:
         """Returns the cotangent of `name` in `alpha * raw`."""
         raise NotImplementedError
 
+    def merge(self, updated: Array, kept: Array | None = None) -> Array:
+        """Takes from `updated` what the routine writes, and the rest from `kept` or else zero."""
+        return updated
+
     def signature(self) -> Signature:
-        return Signature({**self.raw_axes(), "alpha": "", "c": "mn", "beta": "", "bias": "n"}, "mn")
+        axes = self.result_axes
+        terms = {"alpha": "", "c": axes, "beta": "", "bias": axes[-1]}
+        return Signature({**self.raw_axes(), **terms}, axes)
 
     @property
     def epilogue_dtype(self) -> np.dtype:
@@ -80,47 +94,50 @@ class WithEpilogue(Call):
         def widened(x: Array | None, *new_axes: int) -> Array | None:
             return None if x is None else jnp.expand_dims(x.astype(self.epilogue_dtype), new_axes)
 
-        return finish_tile(
+        core, c = range(-len(self.result_axes), 0), widened(self.c)
+        total = finish_tile(
             raw.astype(self.epilogue_dtype),
-            alpha=widened(self.alpha, -2, -1),
-            c=widened(self.c),
-            beta=widened(self.beta, -2, -1),
-            bias=widened(self.bias, -2),
+            alpha=widened(self.alpha, *core),
+            c=None if c is None else self.merge(c),
+            beta=widened(self.beta, *core),
+            bias=widened(self.bias, *core[:-1]),
             activation=self.activation,
-        ).astype(self.out_dtype)
+        )
+        return self.merge(total, c).astype(self.out_dtype)
 
     def without_epilogue(self) -> Self:
-        """Returns the call that gives the raw matrix, unrounded."""
+        """Returns the call that gives the raw array, unrounded."""
         return self.replace(
             alpha=None, c=None, beta=None, bias=None, activation=None, out_dtype=self.raw_dtype
         )
 
-    def scale(self, factor: Array | None, x: Array) -> Array:
-        """Returns `factor * x`, which is 0 where `factor` is, yet has the product's derivative."""
+    def scale(self, factor: Array | None, x: Array, rank: int | None = None) -> Array:
+        """Returns `factor * x`, which is 0 where `factor` is, yet has the product's derivative.
+
+        `x` has `rank` core axes, by default as many as the result.
+        """
         if factor is None:
             return x
-        dtype = compute_dtype(factor.dtype, x.dtype)
-        return Epilogue(raw=x, alpha=factor, out_dtype=dtype, backend=self.backend).bind()
+        dtype, axes = compute_dtype(factor.dtype, x.dtype), "mn"[-(rank or len(self.result_axes)) :]
+        return Epilogue(
+            raw=x, alpha=factor, axes=axes, out_dtype=dtype, backend=self.backend
+        ).bind()
 
     def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
-        # The sum is bilinear in (alpha, each raw operand) and in (beta, c). Each term of its
-        # tangent is a primitive again, so the backward pass runs on the kernels, and the guard
-        # for a zero factor never enters a derivative.
+        # The sum is bilinear in (alpha, raw) and in (beta, c). Each term of its tangent is a
+        # primitive again, so the backward pass runs on the kernels, and the guard for a zero
+        # factor never enters a derivative.
         wide = self.epilogue_dtype
         # A 16-bit result has a 16-bit cotangent, which keeps the backward products 16-bit too.
         narrow = self.out_dtype if self.out_dtype.itemsize == 2 else wide
-        scaled_raw = self.without_epilogue().replace(alpha=self.alpha, out_dtype=narrow)
-        terms = [
-            scaled_raw.replace(**{name: tangents[name]}).bind()
-            for name in self.raw_axes()
-            if name in tangents
-        ]
+        scaled = self.without_epilogue().replace(alpha=self.alpha, out_dtype=narrow)
+        terms = [scaled.raw_tangent(n, tangents[n]) for n in self.raw_axes() if n in tangents]
         if "alpha" in tangents:
-            terms.append(self.scale(tangents["alpha"], self.without_epilogue().bind()))
+            terms.append(scaled.replace(alpha=tangents["alpha"], out_dtype=wide).bind())
         if "c" in tangents:
-            terms.append(self.scale(self.beta, tangents["c"]))
+            terms.append(self._through_c(tangents["c"].astype(wide)))
         if "beta" in tangents and self.c is not None:
-            terms.append(self.scale(tangents["beta"], self.c))
+            terms.append(self.scale(tangents["beta"], self.merge(self.c)))
         if "bias" in tangents:
             terms.append(tangents["bias"][..., None, :])
 
@@ -131,19 +148,19 @@ class WithEpilogue(Call):
             total, tangent = jax.jvp(ACTIVATIONS[self.activation], (total,), (tangent,))
         return total.astype(self.out_dtype), tangent.astype(self.out_dtype)
 
+    def _through_c(self, x: Array) -> Array:
+        """The linear map from `c` to the result, which is its own transpose."""
+        return self.merge(self.scale(self.beta, self.merge(x)), x)
+
     def transpose(self, cotangent: Array, linear: Mapping[str, Any]) -> Mapping[str, Array]:
         in_raw = linear.keys() & {"alpha", *self.raw_axes()}
         if self.activation or len(in_raw) > 1 or linear.keys() >= {"beta", "c"}:
             raise TypeError(f"{self.routine}: this call is not linear in {' and '.join(linear)}")
         wide = cotangent.astype(self.epilogue_dtype)
-
-        def weighted_sum(x: Any) -> Array:
-            return (wide * conform(x, jax.typeof(wide))).sum((-2, -1))
-
         rules = {
-            "alpha": lambda: weighted_sum(self.without_epilogue().bind()),
-            "c": lambda: self.scale(self.beta, wide),
-            "beta": lambda: weighted_sum(self.c),
+            "alpha": lambda: self.transpose_alpha(wide),
+            "c": lambda: self._through_c(wide),
+            "beta": lambda: self._weighted_sum(wide, self.c),
             "bias": lambda: wide.sum(-2),
         }
         return {
@@ -151,18 +168,35 @@ class WithEpilogue(Call):
             for name, aval in linear.items()
         }
 
+    def transpose_alpha(self, cotangent: Array) -> Array:
+        return self._weighted_sum(cotangent, self.without_epilogue().bind())
 
-@primitive("epilogue")
+    def _weighted_sum(self, cotangent: Array, x: Any) -> Array:
+        terms = self.merge(cotangent) * conform(self.merge(x), jax.typeof(cotangent))
+        return terms.sum(range(-len(self.result_axes), 0))
+
+
+@primitive("epilogue", "axpy", "geam")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Epilogue(WithEpilogue):
     raw: Array
-
-    def raw_axes(self) -> Mapping[str, str]:
-        return {"raw": "mn"}
+    name: str = flag(default="epilogue")
+    axes: str = flag(default="mn")
 
     @property
-    def raw_dtype(self) -> np.dtype:
-        return compute_dtype(self.raw.dtype)
+    def routine(self) -> str:
+        return self.name
+
+    @property
+    def result_axes(self) -> str:
+        return self.axes
+
+    def raw_axes(self) -> Mapping[str, str]:
+        return {"raw": self.axes}
+
+    def argument_name(self, operand: str) -> str:
+        names = {"axpy": {"raw": "x", "c": "y"}, "geam": {"raw": "op(a)", "c": "op(b)"}}
+        return names.get(self.name, {}).get(operand, operand)
 
     def reference(self) -> Array:
         return self.finish(self.raw)

@@ -1,22 +1,19 @@
 """The gemm primitive, for dense and MX operands."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jblas.primitives.dtypes import BF16, E4M3, E5M2, F16, F32, F64, INT8, compute_dtype, is_complex
 from jblas.primitives.epilogue import WithEpilogue
 from jblas.primitives.mx.extreme import banded_product, scales_are_ordinary
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import XLA_PRECISION
-from jblas.primitives.routine import flag, primitive
+from jblas.primitives.routine import flag, fold_batch, primitive
 
 
 @primitive("gemm")
@@ -27,6 +24,8 @@ class Gemm(WithEpilogue):
     `a` and `b` may differ in dtype. A flag is "C" only on a complex operand. An MX operand has
     its blocks along one of its last two axes.
     """
+
+    family = "gemm"
 
     a: Matrix
     b: Matrix
@@ -52,10 +51,6 @@ class Gemm(WithEpilogue):
     @property
     def mx_operands(self) -> list[BlockScaled]:
         return [x for x in (self.a, self.b) if isinstance(x, BlockScaled)]
-
-    @property
-    def raw_dtype(self) -> np.dtype:
-        return compute_dtype(self.a.dtype, self.b.dtype)
 
     @property
     def factor_dtype(self) -> np.dtype:
@@ -136,8 +131,8 @@ class Gemm(WithEpilogue):
             folded = [i for i in shared if other.shape[i] != 1]
             if alpha is not None and any(alpha.shape[i] != 1 for i in folded):
                 other, alpha = self.scale(alpha, other), None
-            cotangent = _fold_batch(cotangent, folded, g_axis)
-            other = _fold_batch(other, folded, other_axis)
+            cotangent = fold_batch(cotangent, folded, g_axis)
+            other = fold_batch(other, folded, other_axis)
             shared = [i for i in shared if i not in folded]
 
         factors = [(cotangent, g_axis), (other, other_axis)]
@@ -165,21 +160,3 @@ def _dense(x: Matrix, dtype: np.dtype, *, ordinary: bool = False) -> Array:
     if not isinstance(x, BlockScaled):
         return x.astype(dtype)
     return x.ordinary_values().astype(dtype) if ordinary else x.values(compute_dtype(dtype, F32))
-
-
-def _fold_batch(x: Array, batch_axes: list[int], matrix_axis: int) -> Array:
-    """Merges `batch_axes` into a matrix axis, and leaves them with size 1."""
-    if not batch_axes:
-        return x
-    target = x.ndim + matrix_axis
-    groups = [[] if axis in batch_axes else [axis] for axis in range(x.ndim)]
-    groups[target] = [*batch_axes, target]
-    sharding = jax.typeof(x).sharding
-    spec = [tuple(jax.tree.leaves([sharding.spec[i] for i in group])) or None for group in groups]
-    x = x.transpose([axis for group in groups for axis in group])
-    sizes = iter(x.shape)
-    return lax.reshape(
-        x,
-        [math.prod(next(sizes) for _ in group) for group in groups],
-        out_sharding=sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None,
-    )

@@ -8,6 +8,7 @@ check, batching, sharding, the XLA lowering and default derivatives.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -17,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.settings import current_backend
@@ -29,6 +31,8 @@ from jblas.primitives.signature import (
     result_sharding,
 )
 
+PRIMITIVES: dict[str, Primitive] = {}
+
 
 def flag(**options: Any) -> Any:
     """Declares a field that is known at trace time."""
@@ -39,15 +43,32 @@ def flag(**options: Any) -> Any:
 class Call:
     """One call of a routine: its operands and its flags."""
 
-    routine: ClassVar[str]
-    primitive: ClassVar[Primitive]
+    # The routines that this class defines. If there are several, `routine` tells them apart.
+    routines: ClassVar[tuple[str, ...]]
 
     out_dtype: np.dtype = flag()
     # Read now: a `with` block inside a jitted function has closed by the time it is lowered.
     backend: str = flag(default_factory=current_backend)
 
+    @property
+    def routine(self) -> str:
+        return self.routines[0]
+
+    @property
+    def family(self) -> str | None:
+        """The kernels that serve this call. With none, it is elementwise or scalar work for XLA."""
+        return None
+
     def signature(self) -> Signature:
         raise NotImplementedError
+
+    def required_sizes(self) -> Mapping[str, int]:
+        """The sizes of axes that follow from flags or from other axes."""
+        return {}
+
+    def argument_name(self, operand: str) -> str:
+        """What the public function calls an operand."""
+        return operand
 
     def reference(self) -> Array:
         """Computes the result in plain JAX."""
@@ -77,7 +98,9 @@ class Call:
     @functools.cached_property
     def sizes(self) -> dict[Any, int]:
         """The size of each axis: core axes by letter, batch axes by position."""
-        return axis_sizes(self.routine, self.signature(), self.operands)
+        cores = self.signature().operands
+        shapes = {self.argument_name(n): (cores[n], x.shape) for n, x in self.operands.items()}
+        return axis_sizes(self.routine, shapes, self.required_sizes())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,7 +117,7 @@ class Call:
         # Without this, `shard_map` would not notice a forgotten `psum`.
         varying = frozenset().union(*map(_varying_axes, leaves))
         leaves = [lax.pcast(x, tuple(varying - _varying_axes(x)), to="varying") for x in leaves]
-        return self.primitive.bind(*leaves, form=Form(tree))
+        return PRIMITIVES[self.routine].bind(*leaves, form=Form(tree))
 
     def with_one_batch_rank(self) -> Self:
         cores, ranks = self.signature().operands, {}
@@ -102,8 +125,8 @@ class Call:
             ranks[name] = len(x.shape) - len(cores[name])
             if ranks[name] < 0:
                 raise ValueError(
-                    f"{self.routine}: {name} must have shape [..., {', '.join(cores[name])}], "
-                    f"got {x.shape}"
+                    f"{self.routine}: {self.argument_name(name)} must have shape "
+                    f"[..., {', '.join(cores[name])}], got {x.shape}"
                 )
         lifted = {}
         for name, x in self.operands.items():
@@ -121,8 +144,13 @@ class Form:
     def fill(self, leaves: Any) -> Any:
         return self.tree.unflatten(leaves)
 
+    @property
+    def flags(self) -> Any:
+        """The call with placeholders for its arrays."""
+        return self.fill([...] * self.tree.num_leaves)
+
     def __repr__(self) -> str:
-        call = self.fill([...] * self.tree.num_leaves)
+        call = self.flags
         flags = [f.name for f in dataclasses.fields(call) if f.metadata.get("static")]
         return f"({', '.join([*call.operands, *(f'{n}={getattr(call, n)}' for n in flags)])})"
 
@@ -130,19 +158,20 @@ class Form:
 CallType = TypeVar("CallType", bound=type[Call])
 
 
-def primitive(routine: str) -> Callable[[CallType], CallType]:
-    """Returns a class decorator that makes the primitive `jblas_<routine>`."""
+def primitive(*routines: str) -> Callable[[CallType], CallType]:
+    """Returns a class decorator that makes the primitive `jblas_<routine>` for each routine."""
 
     def define(cls: CallType) -> CallType:
         jax.tree_util.register_dataclass(cls)
-        p = Primitive(f"jblas_{routine}")
-        cls.routine, cls.primitive = routine, p
-        p.def_impl(functools.partial(_run_eagerly, p))
-        p.def_abstract_eval(_abstract_eval)
-        batching.fancy_primitive_batchers[p] = _batch
-        ad.primitive_jvps[p] = _jvp
-        ad.primitive_transposes[p] = _transpose
-        mlir.register_lowering(p, functools.partial(lower_with, cls.reference))
+        cls.routines = routines
+        for routine in routines:
+            p = PRIMITIVES[routine] = Primitive(f"jblas_{routine}")
+            p.def_impl(functools.partial(_run_eagerly, p))
+            p.def_abstract_eval(_abstract_eval)
+            batching.fancy_primitive_batchers[p] = _batch
+            ad.primitive_jvps[p] = _jvp
+            ad.primitive_transposes[p] = _transpose
+            mlir.register_lowering(p, functools.partial(lower_with, cls.reference))
         return cls
 
     return define
@@ -168,6 +197,24 @@ def lower_with(run: Callable[[Any], Array], ctx: Any, *values: Any, form: Form) 
     ctx = ctx.replace(avals_in=unvarying(ctx.avals_in), avals_out=unvarying(ctx.avals_out))
     fun = compute_on_mesh if mesh.explicit_axes else compute
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *values)
+
+
+def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:
+    """Merges `batch_axes` into a core axis, counted from the end, and leaves them with size 1."""
+    if not batch_axes:
+        return x
+    target = x.ndim + core_axis
+    groups = [[] if axis in batch_axes else [axis] for axis in range(x.ndim)]
+    groups[target] = [*batch_axes, target]
+    sharding = jax.typeof(x).sharding
+    spec = [tuple(jax.tree.leaves([sharding.spec[i] for i in group])) or None for group in groups]
+    x = x.transpose([axis for group in groups for axis in group])
+    sizes = iter(x.shape)
+    return lax.reshape(
+        x,
+        [math.prod(next(sizes) for _ in group) for group in groups],
+        out_sharding=sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None,
+    )
 
 
 def conform(x: Array, aval: Any) -> Array:

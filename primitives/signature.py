@@ -28,24 +28,33 @@ def _named_axes(core: str, shape: tuple[int, ...]) -> list[str | int]:
     return [*range(len(shape) - len(core)), *core]
 
 
-def axis_sizes(routine: str, signature: Signature, operands: Mapping[str, Any]) -> dict[Any, int]:
-    """Returns the size of each named axis, or raises `ValueError` where the operands disagree."""
+def axis_sizes(
+    routine: str, shapes: Mapping[str, tuple[str, tuple[int, ...]]], required: Mapping[str, int]
+) -> dict[Any, int]:
+    """Returns the size of each named axis, or raises `ValueError` where the operands disagree.
+
+    Args:
+      shapes: the core axes and the shape of each operand.
+      required: sizes that some axes must have.
+    """
     sizes: dict[Any, int] = {}
     owner: dict[Any, str] = {}
-    for name, x in operands.items():
-        for axis, size in zip(_named_axes(signature.operands[name], x.shape), x.shape, strict=True):
+    for name, (core, shape) in shapes.items():
+        for axis, size in zip(_named_axes(core, shape), shape, strict=True):
             is_batch = isinstance(axis, int)
             if axis not in sizes or (is_batch and sizes[axis] == 1):
-                sizes[axis], owner[axis] = size, name
+                sizes[axis], owner[axis] = size, f"{name} {_describe(core, shape)}"
             elif size != sizes[axis] and not (is_batch and size == 1):
                 what = f"batch axis {axis}" if is_batch else f"size {axis}"
-                first, second = (
-                    f"{n} {_describe(signature.operands[n], operands[n].shape)}"
-                    for n in (owner[axis], name)
-                )
                 raise ValueError(
-                    f"{routine}: {what} is {sizes[axis]} in {first} but {size} in {second}"
+                    f"{routine}: {what} is {sizes[axis]} in {owner[axis]} but {size} in "
+                    f"{name} {_describe(core, shape)}"
                 )
+    for axis, size in required.items():
+        if sizes.setdefault(axis, size) != size:
+            raise ValueError(
+                f"{routine}: size {axis} must be {size}, but is {sizes[axis]} in {owner[axis]}"
+            )
     return sizes
 
 

@@ -13,7 +13,7 @@ from scipy.special import expit
 
 import jblas
 from jblas import mx
-from jblas.lowering.batches import fold_batch_into_rows
+from jblas.lowering.batches import fold_batch
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS
 
@@ -100,7 +100,7 @@ class Problem:
             activation=self.activation,
             out_dtype=jax.eval_shape(self.compute, inputs).dtype,
         )
-        return fold_batch_into_rows(call.with_one_batch_rank())
+        return fold_batch(call.with_one_batch_rank())
 
     def error(self, result: Any) -> float:
         """Returns the worst error of `result` as a share of what is allowed: at most 1 passes."""

@@ -7,6 +7,7 @@ loop has no edges: what it computes past them is never written out.
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from jblas.lowering.cpu.tiles import (
     Tile,
     TileLimits,
     padded_stride,
+    pieces,
     round_up,
     tile_function,
 )
@@ -36,9 +38,19 @@ _PREFETCH_BYTES = 512
 
 @dataclasses.dataclass(frozen=True)
 class Blocked(Method):
-    """With `paired`, it multiplies pairs of bf16, which must hold both operands exactly."""
+    """Goto's algorithm for any encodings.
+
+    Attributes:
+      paired: multiplies pairs of bf16, which must hold both operands exactly.
+      triangle: "L" or "U" computes that triangle only, and leaves the rest undefined.
+    """
 
     paired: bool = False
+    triangle: str | None = None
+
+    @property
+    def last_tile_first(self) -> bool:
+        return self.triangle == "U"
 
     def in_dtype(self, dtype: np.dtype) -> Self:
         return dataclasses.replace(self, dtype=dtype, paired=False)
@@ -65,13 +77,14 @@ class Blocked(Method):
         # Half of the second-level cache, which is 1 MiB or more where there is AVX-512.
         panel_bytes = (512 if self.machine.has_avx512 else 256) * 1024
         columns = panel_bytes // (self.depth(self.chunk) * self.dtype.itemsize)
-        return TileLimits((11 * _STRIP, columns), (BLOCK, max(BLOCK, self.panel)))
+        multiples = BLOCK, max(BLOCK, self.panel)
+        return TileLimits((11 * _STRIP, columns), multiples, 3 if self.triangle else 1)
 
-    def _sums_stride(self, columns: Any) -> Any:
+    def sums_stride(self, columns: Any) -> Any:
         return padded_stride(columns, self.dtype, max(BLOCK, self.panel))
 
     @property
-    def _strip_strides(self) -> tuple[int, int]:
+    def strip_strides(self) -> tuple[int, int]:
         """The bytes between rows, and between steps, in a decoded strip of `a`."""
         if self.a.k_is_columns:
             return padded_stride(self.depth(self.chunk), self.dtype), self.dtype.itemsize
@@ -79,50 +92,105 @@ class Blocked(Method):
 
     def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
         depth = round_up(self.depth(min(k, self.chunk)), BLOCK)
-        rows, (row_stride, step_stride) = round_up(rows, self.register_tile[0]), self._strip_strides
+        rows, (row_stride, step_stride) = round_up(rows, self.register_tile[0]), self.strip_strides
         return (
-            depth * self._sums_stride(columns),
+            depth * self.sums_stride(columns),
             max(min(rows, _STRIP) * row_stride, depth * step_stride),
-            (rows if k > self.chunk else self.register_tile[0]) * self._sums_stride(columns),
+            (rows if k > self.chunk else self.register_tile[0]) * self.sums_stride(columns),
             self.lanes * padded_stride(depth, self.dtype),
         )
 
     @functools.cache  # noqa: B019 (the code lives as long as the process)
     def compile(self) -> Native:
         f, tile = tile_function(self.machine, "blocked")
-        panels, strip, sums, _ = tile.scratch
-        sums_stride = self._sums_stride(tile.columns.size)
-        (tall, vectors), strides = self.register_tile, self._strip_strides
-        sweep = functools.partial(_sweep, self.machine, self.dtype, self.paired, strides, vectors)
-        expand_a = expander(self.machine, self.a, self.dtype, self.paired, None)
+        sums = tile.scratch[2]
+        if self.triangle:
+            tile = self._trimmed(tile)
+            with f.when((tile.rows.size <= 0) | (tile.columns.size <= 0)):
+                f.return_()
+        sums_stride = self.sums_stride(tile.columns.size)
 
         with f.range(0, tile.k, self.chunk) as k_start:
             ks = Span(k_start, (tile.k - k_start).min(self.chunk))
-            depth = self.depth(ks.size)
-            panel_stride = round_up(depth, BLOCK) * self.panel * self.dtype.itemsize
             is_last = (k_start + ks.size).equals(tile.k)
-            self._pack_b(f, tile, ks, panel_stride)
-            with f.range(0, tile.rows.size, _STRIP) as strip_start:
-                rows = Span(
-                    tile.rows.start + strip_start, (tile.rows.size - strip_start).min(_STRIP)
-                )
-                window = (*rows, *ks) if self.a.k_is_columns else (*ks, *rows)
-                f.call(expand_a, strip, max(strides), 0, *tile.a, *window)
-                with f.range(0, rows.size, tall) as i:
-                    some = Span(rows.start + i, (rows.size - i).min(tall))
-                    # With one chunk, sums are finished at once and their place can be reused.
-                    at = sums + (tile.k > self.chunk).select(strip_start + i, 0) * sums_stride
-                    soon = self._needed_soon(f, tile, some.start, ks, is_last)
-                    rest = panels, panel_stride, tile.columns.size, depth, k_start > 0, *soon
-                    short = tall // 3
-                    with f.when(some.size > tall - short):
-                        f.call(sweep(tall), at, sums_stride, strip + i * strides[0], *rest)
-                    with f.when(some.size <= tall - short), f.range(0, some.size, short) as j:
-                        a = strip + (i + j) * strides[0]
-                        f.call(sweep(short), at + j * sums_stride, sums_stride, a, *rest)
-                    with f.when(is_last):
-                        tile.finish(f, at, sums_stride, some, tile.columns)
+            self.pack_b(f, tile, ks)
+            for rows, a in self.row_groups(f, tile, tile.rows, ks):
+                # With one chunk, sums are finished at once and their place can be reused.
+                line = (tile.k > self.chunk).select(rows.start - tile.rows.start, 0)
+                columns = self._reaching(tile.columns, rows)
+                skipped = columns.start - tile.columns.start
+                at = sums + line * sums_stride + skipped * self.dtype.itemsize
+                steps = Span(f.constant(0), self.depth(ks.size))
+                self.sweep(f, tile, at, a, rows, columns, ks, steps, k_start > 0, is_last)
+                with f.when(is_last):
+                    tile.finish(f, at, sums_stride, rows, columns)
         return f.compile()
+
+    def _trimmed(self, tile: Tile) -> Tile:
+        """Drops the rows and columns of a tile that miss the triangle."""
+        order = 1 if self.triangle == "L" else -1
+        late, early = (tile.rows, tile.columns)[::order]
+        start = late.start.max(early.start)
+        end = late.start + late.size
+        spans = Span(start, end - start), Span(early.start, early.size.min(end - early.start))
+        rows, columns = spans[::order]
+        return tile._replace(rows=rows, columns=columns)
+
+    def _reaching(self, columns: Span, rows: Span) -> Span:
+        """The panels of a tile's columns that meet the triangle in some rows."""
+        if self.triangle == "L":
+            return Span(columns.start, columns.size.min(rows.start + rows.size - columns.start))
+        if self.triangle == "U":
+            skipped = (rows.start - columns.start).max(0) // self.panel * self.panel
+            return Span(columns.start + skipped, columns.size - skipped)
+        return columns
+
+    def row_groups(
+        self, f: Function, tile: Tile, rows: Span, ks: Span, backward: bool = False
+    ) -> Iterator[tuple[Span, Value]]:
+        """Decodes `a` a strip at a time, and yields each register tile's rows and their address."""
+        expand, strip = (
+            expander(self.machine, self.a, self.dtype, self.paired, None),
+            tile.scratch[1],
+        )
+        for strip_rows in pieces(f, rows, _STRIP, backward):
+            window = (*strip_rows, *ks) if self.a.k_is_columns else (*ks, *strip_rows)
+            f.call(expand, strip, max(self.strip_strides), 0, *tile.a, *window)
+            for some in pieces(f, strip_rows, self.register_tile[0], backward):
+                yield some, strip + (some.start - strip_rows.start) * self.strip_strides[0]
+
+    def panel_stride(self, ks: Span) -> Value:
+        return round_up(self.depth(ks.size), BLOCK) * self.panel * self.dtype.itemsize
+
+    def sweep(
+        self,
+        f: Function,
+        tile: Tile,
+        sums: Value,
+        a: Value,
+        rows: Span,
+        columns: Span,
+        ks: Span,
+        steps: Span,
+        accumulate: Value,
+        is_last: Value,
+    ) -> None:
+        """Multiplies one group of rows with the panels that hold `columns`, for some steps."""
+        (tall, vectors), strides = self.register_tile, self.strip_strides
+        compiled = functools.partial(
+            _sweep, self.machine, self.dtype, self.paired, strides, vectors
+        )
+        sums_stride, panel_stride = self.sums_stride(tile.columns.size), self.panel_stride(ks)
+        panels = tile.scratch[0] + (columns.start - tile.columns.start) // self.panel * panel_stride
+        panels += steps.start * self.panel * self.dtype.itemsize
+        a += steps.start * strides[1]
+        soon = self._needed_soon(f, tile._replace(columns=columns), rows.start, ks, is_last)
+        rest = panels, panel_stride, columns.size, steps.size, accumulate, *soon
+        short = tall // 3
+        with f.when(rows.size > tall - short):
+            f.call(compiled(tall), sums, sums_stride, a, *rest)
+        with f.when(rows.size <= tall - short), f.range(0, rows.size, short) as i:
+            f.call(compiled(short), sums + i * sums_stride, sums_stride, a + i * strides[0], *rest)
 
     def _needed_soon(
         self, f: Function, tile: Tile, row: Value, ks: Span, is_last: Value
@@ -147,8 +215,8 @@ class Blocked(Method):
         ]
         return [is_last.select(*choices) for choices in zip(written, read, strict=True)]
 
-    def _pack_b(self, f: Function, tile: Tile, ks: Span, panel_stride: Value) -> None:
-        panels, staging = tile.scratch[0], tile.scratch[3]
+    def pack_b(self, f: Function, tile: Tile, ks: Span) -> None:
+        panels, staging, panel_stride = tile.scratch[0], tile.scratch[3], self.panel_stride(ks)
         line_stride = self.panel * self.dtype.itemsize
         if not self.b.k_is_columns:
             expand = expander(self.machine, self.b, self.dtype, self.paired, self.panel)

@@ -213,6 +213,9 @@ class Function:
             return a * b + c
         return self.intrinsic(f"fmuladd.{_suffix(a.type)}", a.type, a, a.like(b), a.like(c))
 
+    def square_root(self, x: Value) -> Value:
+        return self.intrinsic(f"sqrt.{_suffix(x.type)}", x.type, x)
+
     def any(self, conditions: Value) -> Value:
         return self.intrinsic(f"vector.reduce.or.{_suffix(conditions.type)}", I1, conditions)
 

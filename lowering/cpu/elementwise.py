@@ -15,6 +15,11 @@ from jblas.lowering.cpu.values import DOUBLE, Value, bits_of, element_of, type_f
 
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
+    "sub": operator.sub,
+    "neg": operator.neg,
+    "and": operator.and_,
+    "abs": abs,
+    "max": Value.max,
     "mul": operator.mul,
     "eq": Value.equals,
     "le": operator.le,
@@ -48,6 +53,8 @@ def _emit_jaxpr(f: Function, jaxpr: Any, arguments: list[Value], lanes: int) -> 
             result = _emit_jaxpr(f, equation.params["jaxpr"].jaxpr, inputs, lanes)
         elif name == "convert_element_type":
             result = inputs[0].convert(type_for(equation.params["new_dtype"]))
+        elif name == "bitcast_convert_type":
+            result = inputs[0].bitcast(type_for(equation.params["new_dtype"]))
         elif name == "logistic":
             result = 1 / (1 + exp(f, -inputs[0]))
         else:

@@ -18,7 +18,7 @@ from jblas.lowering.kernel import Kernel, Target
 from jblas.primitives.gemm import Gemm
 
 
-def _method_fields(call: Gemm) -> dict[str, Any]:
+def method_fields(call: Gemm) -> dict[str, Any]:
     a, b = (Encoding.of(x, axis) for x, axis in zip((call.a, call.b), call.k_axes, strict=True))
     return {"machine": machine.host(), "dtype": call.raw_dtype, "a": a, "b": b}
 
@@ -30,7 +30,7 @@ def _run_skinny(call: Gemm) -> Array:
         call = call.replace(b=jax.tree.map(jnp.matrix_transpose, call.b), trans_b="T")
     if not mirrored and call.trans_a != "N":
         call = call.replace(a=jax.tree.map(jnp.matrix_transpose, call.a), trans_a="N")
-    return tasks.run(call, Skinny(**_method_fields(call), few=min(m, n), mirrored=mirrored))
+    return tasks.run(call, Skinny(**method_fields(call), few=min(m, n), mirrored=mirrored))
 
 
 def _skinny_declines(call: Gemm) -> str | None:
@@ -40,7 +40,7 @@ def _skinny_declines(call: Gemm) -> str | None:
 
 
 def _run_blocked(call: Gemm) -> Array:
-    return tasks.run(call, Blocked(**_method_fields(call), paired=crossovers.can_pair(call)))
+    return tasks.run(call, Blocked(**method_fields(call), paired=crossovers.can_pair(call)))
 
 
 def _run_openblas(call: Gemm) -> Array:
@@ -49,7 +49,7 @@ def _run_openblas(call: Gemm) -> Array:
         return call.finish(_run_openblas(call.without_epilogue()))
     call = call.replace(**{name: getattr(call, name).astype(call.raw_dtype) for name in "ab"})
     trans = call.trans_a + call.trans_b
-    return tasks.run(call, OpenBlas(**_method_fields(call), trans=trans, finishes=finishes))
+    return tasks.run(call, OpenBlas(**method_fields(call), trans=trans, finishes=finishes))
 
 
 def _openblas_declines(call: Gemm) -> str | None:

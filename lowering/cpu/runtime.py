@@ -227,11 +227,18 @@ def launch(
     tasks: int,
     workers: int,
     scratch_bytes: int,
+    in_place: bool = False,
 ) -> Array:
-    """Runs `tasks` tasks of a registered kernel on at most `workers` threads."""
+    """Runs `tasks` tasks of a registered kernel on at most `workers` threads.
+
+    With `in_place`, the result starts as the first operand.
+    """
     assert len(operands) < _MAX_BUFFERS and scratch_bytes % CACHE_LINE == 0
     workers = min(workers, tasks)
     scratch = jax.ShapeDtypeStruct((workers * scratch_bytes,), np.uint8)
     result_bytes = result.size * result.dtype.itemsize
     attribute = np.array([tasks, workers, scratch_bytes, result_bytes, *plan], np.int64)
-    return jax.ffi.ffi_call(target, [result, scratch])(*operands, plan=attribute)[0]
+    call = jax.ffi.ffi_call(
+        target, [result, scratch], input_output_aliases={0: 0} if in_place else {}
+    )
+    return call(*operands, plan=attribute)[0]

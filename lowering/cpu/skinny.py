@@ -15,7 +15,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import Function, Native, Variable
 from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Stored
-from jblas.lowering.cpu.packing import expander, transposer
+from jblas.lowering.cpu.packing import expander
 from jblas.lowering.cpu.tiles import (
     Method,
     Span,
@@ -75,7 +75,7 @@ class Skinny(Method):
         return (
             few * padded_stride(min(k, self._chunk), self.dtype),
             (round_up(few, self.lanes) if self.mirrored else few) * self._sums_stride(many),
-            BLOCK * MAX_ROWS * self.dtype.itemsize * self.mirrored,
+            BLOCK * padded_stride(self.few, self.dtype) * self.mirrored,
             0,
         )
 
@@ -101,16 +101,10 @@ class Skinny(Method):
             f.call(expand, decoded, stride, 0, *small, *few, *ks)
             f.call(multiply, sums, sums_stride, decoded, stride, few.size, *large, *many, *ks)
 
-        if not self.mirrored:
+        if self.mirrored:
+            tile.finish_transposed(f, self.dtype, sums, sums_stride, many, few, staging)
+        else:
             tile.finish(f, sums, sums_stride, few, many)
-            return f.compile()
-        stride = MAX_ROWS * itemsize
-        with f.range(0, many.size, BLOCK) as j:
-            with f.range(0, few.size, self.lanes) as i:
-                source = sums + i * sums_stride + j * itemsize
-                transpose = transposer(self.machine, self.dtype)
-                f.call(transpose, staging + i * itemsize, stride, source, sums_stride, BLOCK)
-            tile.finish(f, staging, stride, Span(many.start + j, (many.size - j).min(BLOCK)), few)
         return f.compile()
 
 

@@ -1,32 +1,26 @@
 """Runs a gemm as tasks, each of which multiplies one tile of some batch entries."""
 
-import functools
 import itertools
 import math
-import threading
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from jax import Array
 
-from jblas.lowering.batches import batch_strides
-from jblas.lowering.cpu import machine, runtime
-from jblas.lowering.cpu.builder import CACHE_LINE, Function, Variable
+from jblas.lowering.cpu import batched, machine
+from jblas.lowering.cpu.batched import Task
+from jblas.lowering.cpu.builder import CACHE_LINE, Variable
 from jblas.lowering.cpu.finish import Finish, finisher
 from jblas.lowering.cpu.matrices import Encoding, Stored
 from jblas.lowering.cpu.scale_check import extreme_scale_finder
 from jblas.lowering.cpu.tiles import SCRATCH_AREAS, Method, Span, Tile, TileLimits, round_up
-from jblas.lowering.cpu.values import I1, I64, POINTER, Value
+from jblas.lowering.cpu.values import I1, Value
 from jblas.primitives.dtypes import F64
 from jblas.primitives.gemm import Gemm
 
 # Multiply-adds that repay waking one more thread. A few rows take as long as about eight.
 _WORK_PER_THREAD = 2_000_000
 _LEAST_ROWS = 8
-_BATCH_TASKS_PER_WORKER = 8
-# Code holds the addresses of cached tables and is registered by name, so each is made only once.
-_generating = threading.Lock()
 
 
 def run(call: Gemm, method: Method) -> Array:
@@ -39,29 +33,19 @@ def run(call: Gemm, method: Method) -> Array:
     workers = max(1, min(machine.core_count(), work // _WORK_PER_THREAD))
     rows, columns = _tile_shape(m, n, entries, workers, method.limits(m, n, k))
     tiles = -(-m // rows) * -(-n // columns)
-    per_task = max(1, entries // (workers * _BATCH_TASKS_PER_WORKER))
 
     sizes = [x.scratch_bytes(min(rows, m), min(columns, n), k) for x in _variants(method)]
     areas = [round_up(max(area), CACHE_LINE) for area in zip(*sizes, strict=True)]
     finish = Finish.of(call)
     operands = jax.tree.leaves([call.a, call.b, *(getattr(call, name) for name, _ in finish.terms)])
-    result = jax.ShapeDtypeStruct(call.shape, call.out_dtype)
-
-    # `_target` reads the plan in this order.
-    plan = [m, n, k, rows, columns, entries, per_task, *itertools.accumulate(areas[:-1], initial=0)]
-    rank = len(call.batch_shape)
-    plan += call.batch_shape
-    for x in (*operands, result):
-        entry_bytes = math.prod(x.shape[rank:]) * x.dtype.itemsize
-        plan += [stride * entry_bytes for stride in batch_strides(x.shape[:rank])]
-    with _generating:
-        target = _target(method, finish, rank)
-    return runtime.launch(
-        target,
+    return batched.run(
+        _tile_task,
+        (method, finish),
         operands,
-        result,
-        plan,
-        tasks=tiles * -(-entries // per_task),
+        jax.ShapeDtypeStruct(call.shape, call.out_dtype),
+        batch_rank=len(call.batch_shape),
+        sizes=[m, n, k, rows, columns, *itertools.accumulate(areas[:-1], initial=0)],
+        parts=tiles,
         workers=workers,
         scratch_bytes=sum(areas),
     )
@@ -88,61 +72,37 @@ def _tile_shape(m: int, n: int, entries: int, workers: int, limits: TileLimits) 
         counts[max(divisible, key=shape.__getitem__)] += 1
 
 
-@functools.cache
-def _target(method: Method, finish: Finish, batch_rank: int) -> str:
-    f = Function(method.machine, "task", runtime.KERNEL_PARAMETERS)
-    buffers, plan, task, scratch = f.arguments
-    numbers = (f.load(plan + 8 * i, I64) for i in itertools.count())
-    m, n, k, tile_rows, tile_columns, entries, per_task = itertools.islice(numbers, 7)
-    areas = tuple(scratch + offset for offset in itertools.islice(numbers, SCRATCH_AREAS))
-    batch_shape = list(itertools.islice(numbers, batch_rank))
+def _tile_task(task: Task, method: Method, finish: Finish) -> None:
+    f, pointers = task.f, iter(task.pointers)
+    m, n, k, tile_rows, tile_columns, *offsets = task.sizes(5 + SCRATCH_AREAS)
+    areas = tuple(task.scratch + offset for offset in offsets)
 
     # Neighbouring tasks share their columns of `b`, which is usually the larger operand.
-    down, across = m.ceil_div(tile_rows), n.ceil_div(tile_columns)
-    row, column = task % down * tile_rows, task // down % across * tile_columns
+    down = m.ceil_div(tile_rows)
+    tile = task.parts - 1 - task.part if method.last_tile_first else task.part
+    row, column = tile % down * tile_rows, tile // down * tile_columns
     rows = Span(row, (m - row).min(tile_rows))
     columns = Span(column, (n - column).min(tile_columns))
-    first = task // (down * across) * per_task
 
-    with f.range(first, (first + per_task).min(entries)) as entry:
-        pointers = _entry_pointers(f, buffers, entry, batch_shape, numbers)
-        a, b = _stored(method.a, pointers, m, k), _stored(method.b, pointers, n, k)
-        terms = {name: next(pointers) for name, _ in finish.terms}
-        output = finish.output(f, next(pointers), n, terms)
+    a, b = _stored(method.a, pointers, m, k), _stored(method.b, pointers, n, k)
+    terms = {name: next(pointers) for name, _ in finish.terms}
+    output = finish.output(f, next(pointers), n, terms)
 
-        def multiply(variant: Method) -> None:
-            is_real = variant.dtype.kind != "c"
-            epilogue = f.address(finisher(method.machine, finish, variant.dtype) if is_real else 0)
-            f.call(
-                variant.compile(), *Tile(a, b, rows, columns, k, areas, epilogue, output).flatten()
-            )
+    def multiply(variant: Method) -> None:
+        is_real = variant.dtype.kind != "c"
+        epilogue = f.address(finisher(method.machine, finish, variant.dtype) if is_real else 0)
+        f.call(variant.compile(), *Tile(a, b, rows, columns, k, areas, epilogue, output).flatten())
 
-        extreme = Variable(f, f.constant(0, I1))
-        for twin in _variants(method)[1:]:
-            for encoding, stored, span in ((method.a, a, rows), (method.b, b, columns)):
-                if encoding.format:
-                    finder = extreme_scale_finder(method.machine, encoding)
-                    extreme.value |= f.call(finder, *stored, *span)
-            with f.when(extreme.value):
-                multiply(twin)
-        with f.when(~extreme.value):
-            multiply(method)
-    variant = repr((method, finish, batch_rank))
-    return runtime.register(method.machine, f.compile(), type(method).__name__.lower(), variant)
-
-
-def _entry_pointers(
-    f: Function, buffers: Value, entry: Value, batch_shape: list[Value], strides: Iterator[Value]
-) -> Iterator[Value]:
-    """Yields where each buffer in turn holds one batch entry."""
-    indices: list[Value] = []
-    for size in reversed(batch_shape[1:]):
-        indices.insert(0, entry % size)
-        entry //= size
-    indices = [entry, *indices] if batch_shape else []
-    for i in itertools.count():
-        offset: Any = sum(index * next(strides) for index in indices)
-        yield f.load(buffers + 8 * i, POINTER) + offset
+    extreme = Variable(f, f.constant(0, I1))
+    for twin in _variants(method)[1:]:
+        for encoding, stored, span in ((method.a, a, rows), (method.b, b, columns)):
+            if encoding.format:
+                finder = extreme_scale_finder(method.machine, encoding)
+                extreme.value |= f.call(finder, *stored, *span)
+        with f.when(extreme.value):
+            multiply(twin)
+    with f.when(~extreme.value):
+        multiply(method)
 
 
 def _stored(encoding: Encoding, pointers: Iterator[Value], free: Value, k: Value) -> Stored:

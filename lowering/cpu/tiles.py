@@ -1,6 +1,7 @@
 """What the ways of multiplying one tile of the result have in common."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native
 from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import STORED_PARAMETERS, Encoding, Stored
+from jblas.lowering.cpu.packing import transposer
 from jblas.lowering.cpu.values import I64, POINTER, Value, type_for, vector
 from jblas.primitives.mx.formats import BLOCK
 
@@ -17,6 +19,14 @@ SCRATCH_AREAS = 4
 class Span(NamedTuple):
     start: Value
     size: Value
+
+
+def pieces(f: Function, span: Span, size: int, backward: bool = False) -> Iterator[Span]:
+    """Generates a loop over a span, cut every `size` from its start."""
+    count = span.size.ceil_div(size)
+    with f.range(0, count) as index:
+        offset = (count - 1 - index if backward else index) * size
+        yield Span(span.start + offset, (span.size - offset).min(size))
 
 
 class Tile(NamedTuple):
@@ -42,6 +52,36 @@ class Tile(NamedTuple):
     def finish(self, f: Function, sums: Value, stride: Any, rows: Span, columns: Span) -> None:
         """Applies the epilogue to row-major sums, and writes them to their place in the result."""
         f.call(self.epilogue, self.output, sums, stride, *rows, *columns)
+
+    def finish_transposed(
+        self,
+        f: Function,
+        dtype: np.dtype,
+        sums: Value,
+        stride: Any,
+        rows: Span,
+        columns: Span,
+        staging: Value,
+    ) -> None:
+        """As `finish`, for sums that hold each column of the result in a row.
+
+        `staging` needs room for 32 padded rows of the result.
+        """
+        lanes, staging_stride = (
+            f.machine.vector_bytes // dtype.itemsize,
+            padded_stride(columns.size, dtype),
+        )
+        with f.range(0, rows.size, BLOCK) as i:
+            with f.range(0, columns.size, lanes) as j:
+                to, source = staging + j * dtype.itemsize, sums + j * stride + i * dtype.itemsize
+                f.call(transposer(f.machine, dtype), to, staging_stride, source, stride, BLOCK)
+            self.finish(
+                f,
+                staging,
+                staging_stride,
+                Span(rows.start + i, (rows.size - i).min(BLOCK)),
+                columns,
+            )
 
 
 def tile_function(machine: Machine, name: str) -> tuple[Function, Tile]:
@@ -72,6 +112,11 @@ class Method:
     @property
     def lanes(self) -> int:
         return self.machine.vector_bytes // self.dtype.itemsize
+
+    @property
+    def last_tile_first(self) -> bool:
+        """Whether later tiles have more work. Threads end together if the most starts first."""
+        return False
 
     def zeros(self, f: Function) -> Value:
         return f.constant(0, vector(type_for(self.dtype), self.lanes))

@@ -100,6 +100,11 @@ class Value:
     def __neg__(self) -> "Value":
         return self._new((self.builder.fneg if self.is_float else self.builder.neg)(self.raw))
 
+    def __abs__(self) -> "Value":
+        """Of floating values."""
+        bits = bits_of(self.type)
+        return (self.bitcast(ir.IntType(bits)) & (1 << bits - 1) - 1).bitcast(element_of(self.type))
+
     def __invert__(self) -> "Value":
         return self ^ -1
 

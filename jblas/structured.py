@@ -1,0 +1,119 @@
+"""What the level 2 and level 3 functions share: from BLAS's flags to the three families."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jblas.arguments import letter
+from jblas.dispatch import check_packed_order, dispatch, fitted, require_real, triangle
+from jblas.primitives.dtypes import is_complex
+from jblas.primitives.precision import precision_level
+from jblas.primitives.product import OnVectors, Update, conjugate
+from jblas.primitives.structure import HERMITIAN, PACKED, Structure
+
+
+def on_vectors(
+    routine: str,
+    family: type[OnVectors],
+    structure: Structure,
+    arrays: dict[str, Any],
+    optional: dict[str, Any],
+    *,
+    trans: Any = "N",
+    side: Any = None,
+    precision: Any = None,
+) -> Array:
+    """Multiplies or solves. `arrays` has the matrix and then a vector or a dense matrix."""
+    layout = "n" if "x" in arrays else {"L": "nr", "R": "rn"}[letter(routine, "side", side, "LR")]
+    trans = letter(routine, "trans", trans, "NTC")
+    flags = routine, family, structure, layout, trans, precision_level(routine, precision)
+    return dispatch(routine, _apply, flags, optional=optional, **arrays)
+
+
+def _apply(
+    dtype: np.dtype,
+    routine: str,
+    family: type[OnVectors],
+    structure: Structure,
+    layout: str,
+    trans: str,
+    precision: str,
+    **named: Array,
+) -> Array:
+    a, x, c = (_first(named, *names) for names in (("a", "ab"), ("x", "b"), ("y", "c")))
+    beta = None if c is None else named.get("beta")
+    # With nothing to sum, gemv leaves y as it was, whatever beta is.
+    if layout == "n" and x.shape[-1:] == (0,):
+        beta = None
+    call = family(
+        a=a,
+        x=x,
+        c=c,
+        alpha=named.get("alpha"),
+        beta=beta,
+        structure=fitted(routine, structure, a),
+        layout=layout,
+        precision=precision,
+        out_dtype=dtype,
+    )
+    # On the right, b op(A) applies the transpose of op(A) to each row of b.
+    return call.oriented(transposed=(trans != "N") != (layout == "rn"), conjugated=trans == "C")
+
+
+def update(
+    routine: str,
+    kind: str,
+    storage: str,
+    uplo: Any,
+    arrays: dict[str, Any],
+    optional: dict[str, Any],
+    *,
+    trans: Any = "N",
+    precision: Any = None,
+) -> Array:
+    """Adds outer products. `arrays` has one or two vectors, or one or two matrices."""
+    is_whole = uplo is None and storage != PACKED and not routine.endswith("x")
+    structure = Structure(kind) if is_whole else triangle(routine, kind, storage, uplo)
+    trans = letter(routine, "trans", trans, "NTC")
+    flags = routine, structure, trans, precision_level(routine, precision)
+    return dispatch(routine, _update, flags, optional=optional, **arrays)
+
+
+def _update(
+    dtype: np.dtype, routine: str, structure: Structure, trans: str, precision: str, **named: Array
+) -> Array:
+    is_level2 = "x" in named
+    x, y = (named.get(name) for name in ("xy" if is_level2 else "ab"))
+    c = _first(named, "a", "ap") if is_level2 else named.get("c")
+    alpha, beta = named.get("alpha"), None if c is None else named.get("beta")
+    is_hermitian = structure.kind == HERMITIAN
+    if is_hermitian:
+        require_real(routine, beta=named.get("beta"), alpha=alpha if y is None else None)
+    if trans == ("T" if is_hermitian else "C") and is_complex(dtype):
+        expected = "C" if is_hermitian else "T"
+        raise ValueError(
+            f"{routine}: trans must be 'N' or {expected!r} for complex operands, got {trans!r}"
+        )
+    if is_hermitian and trans != "N":
+        x, y = conjugate(x), conjugate(y)
+    assert x is not None
+    if structure.storage == PACKED and x.ndim:
+        check_packed_order(routine, x.shape[-1])
+    return Update(
+        x=x,
+        y=y,
+        c=c,
+        alpha=alpha,
+        beta=beta,
+        structure=structure,
+        layout="n" if is_level2 else "nr" if trans == "N" else "rn",
+        both_ways="2" in routine,
+        conjugates=routine == "gerc",
+        precision=precision,
+        out_dtype=dtype,
+    ).bind()
+
+
+def _first(named: dict[str, Any], *names: str) -> Any:
+    return next((named[name] for name in names if name in named), None)

@@ -1,0 +1,228 @@
+"""Level 2 on a stored triangle, one line at a time.
+
+A line is a contiguous run that ends or starts at the diagonal: a row in full storage, and a column
+in packed storage or in band storage that has been transposed. It gives a dot product or a scaled
+addition, or in a symmetric matrix both, so each entry is read once.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jblas.lowering.cpu import batched
+from jblas.lowering.cpu.arithmetic import DotProduct, Numbers
+from jblas.lowering.cpu.batched import Task
+from jblas.lowering.cpu.builder import CACHE_LINE
+from jblas.lowering.cpu.values import Value
+from jblas.primitives.dtypes import is_complex
+from jblas.primitives.product import OnVectors, Update
+from jblas.primitives.structure import BAND, FULL, HERMITIAN, PACKED, Structure
+
+_PREFETCH_BYTES = 2048
+
+
+class _Line(NamedTuple):
+    """Entry `j` of a line is entry `base + j` of storage. `start:stop` leaves out the diagonal."""
+
+    base: Value
+    start: Value
+    stop: Value
+
+
+def _ends_at_diagonal(structure: Structure) -> bool:
+    return (structure.uplo == "L") == (structure.storage == FULL)
+
+
+def _line(structure: Structure, index: Value, n: Value, reach: Value) -> _Line:
+    """`reach` is how far from the diagonal the triangle extends."""
+    before = _ends_at_diagonal(structure)
+    if structure.storage == FULL:
+        base = index * n
+    elif structure.storage == PACKED:
+        base = index * (index + 1 if before else 2 * n - index - 1) // 2
+    else:
+        base = (index + 1 if before else index) * reach
+    if before:
+        return _Line(base, (index - reach).max(0), index)
+    return _Line(base, index + 1, (index + reach + 1).min(n))
+
+
+def _even_parts(structure: Structure, n: int, parts: int) -> list[int]:
+    """The lines at which to cut a triangle into parts of equal area."""
+    cuts = [round(n * math.sqrt(part / parts)) for part in range(parts + 1)]
+    return cuts if _ends_at_diagonal(structure) else [n - cut for cut in reversed(cuts)]
+
+
+def matrix_and_rows(call: OnVectors) -> tuple[Array, Array, tuple[int, ...]]:
+    """Returns operands in which each vector is a batch entry, and the shape of that batch."""
+    a = call.a.astype(call.raw_dtype) if is_complex(call.raw_dtype) else call.a
+    rows = call.as_rows(call.x).astype(call.raw_dtype)
+    batch = jnp.broadcast_shapes(a.shape[: rows.ndim - 2], rows.shape[:-2])
+    return jnp.expand_dims(a, len(batch)), rows, (*batch, rows.shape[-2])
+
+
+def true_diagonal(numbers: Numbers, structure: Structure, stored: Value) -> Value:
+    if structure.unit:
+        return numbers.one(stored)
+    return numbers.real_part(stored) if structure.kind == HERMITIAN else stored
+
+
+def multiply(call: OnVectors) -> Array:
+    """For full and packed storage. Each part of the triangle adds into a vector of its own."""
+    (a, x, batch), n = matrix_and_rows(call), call.sizes["n"]
+    entries = math.prod(batch)
+    workers = batched.workers_for(entries * n * n // 2 * a.dtype.itemsize)
+    parts = 1 if workers == 1 else -(-2 * workers // entries)
+    partial = batched.run(
+        _multiply_lines,
+        (call.structure, call.transposed, a.dtype, x.dtype),
+        [a, x],
+        jax.ShapeDtypeStruct((*batch, parts, n), x.dtype),
+        batch_rank=len(batch),
+        sizes=[n, *_even_parts(call.structure, n, parts)],
+        workers=workers,
+        parts=parts,
+    )
+    return call.finish(call.from_rows(partial.sum(-2)))
+
+
+def solve(call: OnVectors) -> Array:
+    (a, x, batch), n, structure = matrix_and_rows(call), call.sizes["n"], call.structure
+    is_band = structure.storage == BAND
+    solved = batched.run(
+        _solve_lines,
+        (structure.replace(bands=(0, 0)), call.transposed, a.dtype, x.dtype),
+        [jnp.broadcast_to(x, (*batch, n)), a.mT if is_band else a],
+        jax.ShapeDtypeStruct((*batch, n), x.dtype),
+        batch_rank=len(batch),
+        sizes=[n, sum(structure.bands) if is_band else n],
+        workers=batched.workers_for(math.prod((*batch, *a.shape[len(batch) :])) * a.dtype.itemsize),
+        in_place=True,
+    )
+    return call.finish(call.from_rows(solved))
+
+
+def _takes_dots(structure: Structure, transposed: bool) -> bool:
+    return (structure.storage == FULL) != transposed
+
+
+def _pass_over_line(
+    numbers: Numbers,
+    structure: Structure,
+    stored: np.dtype,
+    a: Value,
+    line: _Line,
+    ahead: Value | int,
+    dotted: Value | None,
+    added: tuple[Value, Value] | None,
+) -> Value:
+    """Returns the line's dot product with `dotted`, and adds a multiple of it to a vector.
+
+    Args:
+      added: that vector, and the factor.
+      ahead: how many bytes on to prefetch.
+    """
+    is_hermitian, is_row = structure.kind == HERMITIAN, structure.storage == FULL
+    dot = DotProduct(numbers)
+    for j, entries, count in numbers.steps(line.start, line.stop):
+        for offset in range(0, entries * stored.itemsize, CACHE_LINE):
+            numbers.f.prefetch(a + (line.base + j) * stored.itemsize + ahead + offset)
+        values = numbers.load(a, line.base + j, entries, count, stored)
+        if dotted is not None:
+            dot.add(values, numbers.load(dotted, j, entries, count), is_hermitian and not is_row)
+        if added is not None:
+            y, factor = added[0], numbers.repeat(added[1], entries)
+            old = numbers.load(y, j, entries, count)
+            new = numbers.multiply_add(values, factor, old, is_hermitian and is_row)
+            numbers.store(y, j, new, count)
+    return dot.result()
+
+
+def _ahead(structure: Structure, n: Value, stored: np.dtype, backward: bool) -> Value | int:
+    """Where the entries lie that will be needed shortly."""
+    if structure.storage == FULL:
+        return n * (-stored.itemsize if backward else stored.itemsize)
+    return _PREFETCH_BYTES
+
+
+def _multiply_lines(
+    task: Task, structure: Structure, transposed: bool, stored: np.dtype, dtype: np.dtype
+) -> None:
+    f, numbers, (a, x, partial), n = task.f, Numbers(task.f, dtype), task.pointers, task.size(0)
+    y = partial + task.part * n * dtype.itemsize
+    numbers.clear(y, f.constant(0), n)
+    dots = structure.is_mirrored or _takes_dots(structure, transposed)
+    adds = structure.is_mirrored or not dots
+    with f.range(task.size(task.part + 1), task.size(task.part + 2)) as i:
+        line, x_i = _line(structure, i, n, n), numbers.load(x, i)
+        uses = x if dots else None, (y, x_i) if adds else None
+        dot = _pass_over_line(
+            numbers, structure, stored, a, line, _ahead(structure, n, stored, False), *uses
+        )
+        diagonal = true_diagonal(numbers, structure, numbers.load(a, line.base + i, stored=stored))
+        own = x_i + dot if structure.unit else numbers.multiply_add(diagonal, x_i, dot)
+        numbers.store(y, i, numbers.load(y, i) + own)
+
+
+def _solve_lines(
+    task: Task, structure: Structure, transposed: bool, stored: np.dtype, dtype: np.dtype
+) -> None:
+    f, numbers, (_, a, x), (n, reach) = task.f, Numbers(task.f, dtype), task.pointers, task.sizes(2)
+    dots, backward = _takes_dots(structure, transposed), (structure.uplo == "U") != transposed
+    ahead = _ahead(structure, n, stored, backward)
+    with f.range(0, n) as step:
+        i = n - 1 - step if backward else step
+        line, x_i = _line(structure, i, n, reach), numbers.load(x, i)
+        if dots:
+            x_i -= _pass_over_line(numbers, structure, stored, a, line, ahead, x, None)
+        if not structure.unit:
+            x_i = numbers.divide(x_i, numbers.load(a, line.base + i, stored=stored))
+        numbers.store(x, i, x_i)
+        if not dots:
+            _pass_over_line(numbers, structure, stored, a, line, ahead, None, (x, -x_i))
+
+
+def update_packed(call: Update) -> Array:
+    call = call.with_real_alpha()
+    dtype, n, batch = call.epilogue_dtype, call.sizes["n"], call.batch_shape
+    u, v = (
+        jnp.concatenate(jnp.broadcast_arrays(*map(call.as_rows, side)), -2).astype(dtype)
+        for side in zip(*call.pairs(), strict=True)
+    )
+    if call.alpha is not None:
+        alpha = call.alpha[..., None, None]
+        u, v = jnp.where(alpha == 0, 0, alpha * u), jnp.where(alpha == 0, 0, v)
+    old = [] if call.c is None else [call.scale(call.beta, call.c).astype(dtype)]
+    workers = batched.workers_for(math.prod(call.shape) * dtype.itemsize * u.shape[-2])
+    parts = -(-2 * workers // math.prod(batch))
+    total = batched.run(
+        _update_lines,
+        (call.structure, dtype),
+        [u, v, *old],
+        jax.ShapeDtypeStruct(call.shape, dtype),
+        batch_rank=len(batch),
+        sizes=[n, u.shape[-2], *_even_parts(call.structure, n, parts)],
+        workers=workers,
+        parts=parts,
+    )
+    return call.merge(total, None if call.c is None else call.c.astype(dtype)).astype(
+        call.out_dtype
+    )
+
+
+def _update_lines(task: Task, structure: Structure, dtype: np.dtype) -> None:
+    f, numbers, (u, v, *old, result) = task.f, Numbers(task.f, dtype), task.pointers
+    n, terms = task.sizes(2)
+    with f.range(task.size(task.part + 2), task.size(task.part + 3)) as j, f.range(0, terms) as t:
+        line, factor = _line(structure, j, n, n), numbers.load(v, t * n + j)
+        source = (t > 0).select(result, old[0]) if old else result
+        for i, entries, count in numbers.steps(line.start.min(j), line.stop.max(j + 1)):
+            total = numbers.load(source, line.base + i, entries, count)
+            total = total if old else (t > 0).select(total, 0)
+            column = numbers.load(u, t * n + i, entries, count)
+            total = numbers.multiply_add(numbers.repeat(factor, entries), column, total)
+            numbers.store(result, line.base + i, total, count)

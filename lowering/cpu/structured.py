@@ -1,0 +1,145 @@
+"""The CPU kernels of the structured products, solves and updates, and when `auto` uses them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jblas.lowering.complex import from_real_products
+from jblas.lowering.cpu import crossovers, diagonals, lines, mirror, tasks
+from jblas.lowering.cpu.blocked import Blocked
+from jblas.lowering.cpu.gemm import method_fields
+from jblas.lowering.cpu.triangular import Triangular
+from jblas.lowering.kernel import Kernel
+from jblas.primitives.dtypes import is_complex
+from jblas.primitives.gemm import Gemm
+from jblas.primitives.product import OnVectors, Product, Update
+from jblas.primitives.solve import Solve
+from jblas.primitives.structure import BAND, FULL, GENERAL, PACKED, TRIANGULAR
+
+# With fewer vectors, one pass over the matrix for each is faster than decoding it.
+_MANY_VECTORS = 8
+_TINY_MATRIX = 16
+
+
+def _run_gemm(call: Product) -> Array:
+    structure, a = call.structure, call.a
+    if structure.is_mirrored and structure.storage == FULL:
+        a = mirror.dense(structure, a)
+    else:
+        a = structure.dense(a)
+    return call.as_gemm(a).bind()
+
+
+def _run_triangular(call: OnVectors) -> Array:
+    structure, a = call.structure, call.a
+    if structure.storage == PACKED or is_complex(a.dtype):
+        # A unit diagonal is written out, since it belongs to the real part alone.
+        a, structure = structure.dense(a), structure.replace(unit=False)
+
+    def run_real(gemm: Gemm) -> Array:
+        method = Triangular(
+            **method_fields(gemm),
+            mirrored=call.layout != "nr",
+            lower=(structure.uplo == "L") != call.transposed,
+            unit=structure.unit,
+            solves=isinstance(call, Solve),
+        )
+        return tasks.run(gemm, method)
+
+    return from_real_products(call.as_gemm(a), run_real)
+
+
+def _run_half_gemm(call: Update) -> Array:
+    call, structure = call.with_real_alpha(), call.structure
+    axis = call.layout.index("r") - 2
+    sides = zip(*call.pairs(), strict=True)
+    left, right = (jnp.concatenate(jnp.broadcast_arrays(*side), axis) for side in sides)
+
+    def run_real(gemm: Gemm) -> Array:
+        options: Any = {"paired": crossovers.can_pair(gemm), "triangle": structure.uplo or "L"}
+        return tasks.run(gemm, Blocked(**method_fields(gemm), **options))
+
+    raw = from_real_products(call.as_gemm(left, right), run_real)
+    return call.finish(raw if structure.uplo else mirror.dense(structure.replace(uplo="L"), raw))
+
+
+def _is_few(call: OnVectors) -> bool:
+    return call.sizes.get("r", 1) < _MANY_VECTORS
+
+
+def _is_tiny(call: Any) -> bool:
+    return max(math.prod(call.batch_shape), *call.sizes.values()) <= _TINY_MATRIX
+
+
+def _kernel(
+    name: str,
+    run: Callable[[Any], Array],
+    takes: Callable[[Any], bool],
+    what: str,
+    slower: Callable[[Any], str | None] = lambda _: None,
+) -> Kernel:
+    def declines_auto(call: Any, _: Any) -> str | None:
+        # XLA's own solve is a call that nothing fuses with either.
+        if _is_tiny(call) and not isinstance(call, Solve):
+            return "XLA can fuse so small a call with its neighbours"
+        return slower(call)
+
+    return Kernel(
+        name,
+        "native",
+        lambda call, _: run(call),
+        lambda call, _: None if takes(call) else f"it takes {what}",
+        declines_auto,
+    )
+
+
+def _is_band(call: OnVectors) -> bool:
+    return call.structure.storage == BAND
+
+
+def _suits_triangular(call: OnVectors) -> bool:
+    is_complex_solve = isinstance(call, Solve) and is_complex(call.raw_dtype)
+    is_triangle = call.structure.kind == TRIANGULAR and not _is_band(call)
+    return is_triangle and not _is_few(call) and not is_complex_solve
+
+
+def _many_complex_vectors(call: Solve) -> str | None:
+    return (
+        None if _is_few(call) else "XLA's solve, which calls OpenBLAS, is faster for many vectors"
+    )
+
+
+_TRIANGULAR = _kernel(
+    "triangular",
+    _run_triangular,
+    _suits_triangular,
+    f"a full or packed triangle and {_MANY_VECTORS} or more vectors, which in a solve are real",
+)
+
+STRUCTURED_KERNELS = {
+    "product": [
+        _kernel("diagonals", diagonals.multiply, _is_band, "band storage"),
+        _TRIANGULAR,
+        _kernel(
+            "lines",
+            lines.multiply,
+            lambda call: call.structure.kind != GENERAL and not _is_band(call) and _is_few(call),
+            f"a full or packed triangle and fewer than {_MANY_VECTORS} vectors",
+        ),
+        _kernel("gemm", _run_gemm, lambda call: not _is_band(call), "full or packed storage"),
+    ],
+    "solve": [
+        _kernel("diagonals", diagonals.solve, _is_band, "band storage"),
+        _TRIANGULAR,
+        _kernel("lines", lines.solve, lambda _: True, "anything", _many_complex_vectors),
+    ],
+    "update": [
+        _kernel(
+            "lines", lines.update_packed, lambda c: c.structure.storage == PACKED, "packed storage"
+        ),
+        _kernel("half_gemm", _run_half_gemm, lambda c: c.structure.storage == FULL, "full storage"),
+    ],
+}
