@@ -79,6 +79,8 @@ class Swap(Call):
 class Repack(Call):
     """Moves a triangle between packed and full storage."""
 
+    family = "repack"
+
     a: Array
     source: Structure = flag()
 

@@ -108,7 +108,7 @@ class OnVectors(Structured):
             factors: Any = {"a": dense, "b": x, "trans_a": "T" if self.transposed else "N"}
         else:
             factors = {"a": x, "b": dense, "trans_b": "N" if self.transposed else "T"}
-        terms = {"alpha": self.alpha, "c": c, "beta": self.beta, "out_dtype": self.out_dtype}
+        terms: Any = {"alpha": self.alpha, "c": c, "beta": self.beta, "out_dtype": self.out_dtype}
         return Gemm(**factors, **terms, **self._settings())
 
     def oriented(self, *, transposed: bool, conjugated: bool = False) -> Array:
@@ -193,7 +193,7 @@ class Product(OnVectors):
             both_ways=structure.is_mirrored,
             **self._cotangent_settings(aval, g, x, alpha),
         ).bind()
-        if structure.is_mirrored or structure.unit:
+        if structure.uplo and (structure.is_mirrored or structure.unit):
             result = structure.on_diagonal(result, lambda x: 0 if structure.unit else x / 2)
         return result
 
@@ -342,7 +342,7 @@ class Update(Structured):
 
     def transpose_raw(self, name: str, cotangent: Array, aval: Any) -> Array:
         # With G the cotangent of the stored entries, x receives alpha G y and y alpha G^T x. Both
-        # ways, G + G^T takes the place of G: the symmetric matrix with G's diagonal doubled.
+        # ways, G + G^T takes the place of G. Stored as a triangle, it has G's diagonal doubled.
         if self.y is None:
             raise TypeError(f"{self.routine}: this call is not linear in {self.argument_name('x')}")
         structure, g, alpha = (
@@ -351,8 +351,7 @@ class Update(Structured):
             self.alpha,
         )
         if not structure.uplo:
-            g = g + self._conjugated(g.mT) if self.both_ways else g
-            structure = structure.replace(kind=GENERAL)
+            structure = structure if self.both_ways else structure.replace(kind=GENERAL)
         elif self.both_ways:
             g = structure.on_diagonal(g, lambda x: 2 * x)
         else:

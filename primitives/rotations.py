@@ -5,6 +5,7 @@ Each branch divides only by what is safe in it, so that one not taken adds no Na
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -147,7 +148,8 @@ class Rotmg(_Rotation):
         h11, h22 = (jnp.where(form == 0, 0, h) for h in (h11 * g1, h22 * g2))
         h12, h21 = (jnp.where(form == 1, 0, h) for h in (h12 * g1, h21 * g2))
         results = d1 / g1 / g1, d2 / g2 / g2, x1 * g1, form, h11, h21, h12, h22
-        failed, unchanged = (0, 0, 0, -1, 0, 0, 0, 0), (*old[:3], -2, 0, 0, 0, 0)
+        failed = 0, 0, 0, -1, 0, 0, 0, 0
+        unchanged: list[Any] = [*old[:3], -2, 0, 0, 0, 0]
         chosen = [
             jnp.where(is_identity, same, jnp.where(fails, nothing, new))
             for same, nothing, new in zip(unchanged, failed, results, strict=True)

@@ -29,7 +29,8 @@ class Structure:
     """Band storage has `A[i, j]` at `[ku + i - j, j]`. Packed has a triangle, column by column.
 
     Attributes:
-      uplo: the triangle that is stored, or None for the whole matrix.
+      uplo: the triangle that is stored, or None if all entries are. As an operand, a symmetric or
+        Hermitian matrix is then the sum of the stored one and its mirror image.
       unit: whether the diagonal is 1, whatever is stored.
       bands: (kl, ku), the numbers of diagonals stored below and above the main one.
       rows: the number of rows of a general band matrix.
@@ -74,7 +75,7 @@ class Structure:
     def on_diagonal(self, stored: Array, change: Callable[[Array], Any]) -> Array:
         """Applies an elementwise function to the diagonal entries of a stored array."""
         if self.storage == FULL:
-            is_diagonal = jnp.eye(*stored.shape[-2:], dtype=bool)
+            is_diagonal = jnp.eye(stored.shape[-2], stored.shape[-1], dtype=bool)
         elif self.storage == BAND:
             is_diagonal = (jnp.arange(stored.shape[-2]) == self.bands[1])[:, None]
         else:
@@ -105,8 +106,8 @@ class Structure:
             return stored
         full = self.replace(storage=FULL)
         a = unpack(stored, self.uplo) if self.storage == PACKED else stored
-        mirrored = {SYMMETRIC: lambda: a.mT, HERMITIAN: lambda: jnp.conj(a.mT), TRIANGULAR: int}
-        return full.with_true_diagonal(full.triangle(a, mirrored[self.kind]()))
+        mirror = jnp.conj(a.mT) if self.kind == HERMITIAN else a.mT if self.is_mirrored else 0
+        return full.with_true_diagonal(full.triangle(a, mirror)) if self.uplo else a + mirror
 
 
 def _lifted(mask: Array, like: Array) -> Array:

@@ -71,6 +71,7 @@ def run(
     entries = math.prod(batch)
     per_task = max(1, entries // (workers * _BATCH_TASKS_PER_WORKER))
     plan = [parts, entries, per_task, *batch]
+    x: Any
     for x in (*operands, result):
         entry_bytes = math.prod(x.shape[batch_rank:]) * x.dtype.itemsize
         plan += [stride * entry_bytes for stride in batch_strides(x.shape[:batch_rank])]

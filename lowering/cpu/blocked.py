@@ -38,19 +38,9 @@ _PREFETCH_BYTES = 512
 
 @dataclasses.dataclass(frozen=True)
 class Blocked(Method):
-    """Goto's algorithm for any encodings.
-
-    Attributes:
-      paired: multiplies pairs of bf16, which must hold both operands exactly.
-      triangle: "L" or "U" computes that triangle only, and leaves the rest undefined.
-    """
+    """With `paired`, it multiplies pairs of bf16, which must hold both operands exactly."""
 
     paired: bool = False
-    triangle: str | None = None
-
-    @property
-    def last_tile_first(self) -> bool:
-        return self.triangle == "U"
 
     def in_dtype(self, dtype: np.dtype) -> Self:
         return dataclasses.replace(self, dtype=dtype, paired=False)
@@ -104,10 +94,7 @@ class Blocked(Method):
     def compile(self) -> Native:
         f, tile = tile_function(self.machine, "blocked")
         sums = tile.scratch[2]
-        if self.triangle:
-            tile = self._trimmed(tile)
-            with f.when((tile.rows.size <= 0) | (tile.columns.size <= 0)):
-                f.return_()
+        tile = self.trimmed(f, tile)
         sums_stride = self.sums_stride(tile.columns.size)
 
         with f.range(0, tile.k, self.chunk) as k_start:
@@ -117,7 +104,7 @@ class Blocked(Method):
             for rows, a in self.row_groups(f, tile, tile.rows, ks):
                 # With one chunk, sums are finished at once and their place can be reused.
                 line = (tile.k > self.chunk).select(rows.start - tile.rows.start, 0)
-                columns = self._reaching(tile.columns, rows)
+                columns = self.reaching(tile.columns, rows, self.panel)
                 skipped = columns.start - tile.columns.start
                 at = sums + line * sums_stride + skipped * self.dtype.itemsize
                 steps = Span(f.constant(0), self.depth(ks.size))
@@ -125,25 +112,6 @@ class Blocked(Method):
                 with f.when(is_last):
                     tile.finish(f, at, sums_stride, rows, columns)
         return f.compile()
-
-    def _trimmed(self, tile: Tile) -> Tile:
-        """Drops the rows and columns of a tile that miss the triangle."""
-        order = 1 if self.triangle == "L" else -1
-        late, early = (tile.rows, tile.columns)[::order]
-        start = late.start.max(early.start)
-        end = late.start + late.size
-        spans = Span(start, end - start), Span(early.start, early.size.min(end - early.start))
-        rows, columns = spans[::order]
-        return tile._replace(rows=rows, columns=columns)
-
-    def _reaching(self, columns: Span, rows: Span) -> Span:
-        """The panels of a tile's columns that meet the triangle in some rows."""
-        if self.triangle == "L":
-            return Span(columns.start, columns.size.min(rows.start + rows.size - columns.start))
-        if self.triangle == "U":
-            skipped = (rows.start - columns.start).max(0) // self.panel * self.panel
-            return Span(columns.start + skipped, columns.size - skipped)
-        return columns
 
     def row_groups(
         self, f: Function, tile: Tile, rows: Span, ks: Span, backward: bool = False

@@ -11,7 +11,7 @@ from jblas.lowering.complex import from_real_products
 from jblas.lowering.cpu import crossovers, machine, openblas, tasks
 from jblas.lowering.cpu.blocked import Blocked
 from jblas.lowering.cpu.finish import Finish
-from jblas.lowering.cpu.library_gemm import PREFIXES, OpenBlas
+from jblas.lowering.cpu.library_gemm import OpenBlas
 from jblas.lowering.cpu.matrices import Encoding
 from jblas.lowering.cpu.skinny import MAX_ROWS, Skinny
 from jblas.lowering.kernel import Kernel, Target
@@ -39,21 +39,27 @@ def _skinny_declines(call: Gemm) -> str | None:
     return None
 
 
-def _run_blocked(call: Gemm) -> Array:
-    return tasks.run(call, Blocked(**method_fields(call), paired=crossovers.can_pair(call)))
+def run_blocked(call: Gemm, triangle: str | None = None) -> Array:
+    def run_real(call: Gemm) -> Array:
+        paired = crossovers.can_pair(call)
+        return tasks.run(call, Blocked(**method_fields(call), paired=paired, triangle=triangle))
+
+    return from_real_products(call, run_real)
 
 
-def _run_openblas(call: Gemm) -> Array:
+def run_openblas(call: Gemm, triangle: str | None = None) -> Array:
     finishes = not Finish.of(call).does_nothing
     if finishes and (call.out_dtype != call.raw_dtype or not Finish.can_fuse(call)):
-        return call.finish(_run_openblas(call.without_epilogue()))
+        return call.finish(run_openblas(call.without_epilogue(), triangle))
     call = call.replace(**{name: getattr(call, name).astype(call.raw_dtype) for name in "ab"})
     trans = call.trans_a + call.trans_b
-    return tasks.run(call, OpenBlas(**method_fields(call), trans=trans, finishes=finishes))
+    return tasks.run(
+        call, OpenBlas(**method_fields(call), trans=trans, finishes=finishes, triangle=triangle)
+    )
 
 
 def _openblas_declines(call: Gemm) -> str | None:
-    if call.mx_operands or call.factor_dtype not in PREFIXES:
+    if call.mx_operands or call.factor_dtype not in openblas.PREFIXES:
         return "it takes dense float32, float64 and complex operands"
     if max(call.mnk) > openblas.LARGEST_SIZE:
         return "a size does not fit its 32-bit integers"
@@ -72,6 +78,6 @@ def _kernel(
 
 GEMM_KERNELS = [
     _kernel("skinny", lambda call: from_real_products(call, _run_skinny), _skinny_declines),
-    _kernel("openblas", _run_openblas, _openblas_declines),
-    _kernel("blocked", lambda call: from_real_products(call, _run_blocked), lambda _: None),
+    _kernel("openblas", run_openblas, _openblas_declines),
+    _kernel("blocked", run_blocked, lambda _: None),
 ]

@@ -37,7 +37,7 @@ def _ends_at_diagonal(structure: Structure) -> bool:
     return (structure.uplo == "L") == (structure.storage == FULL)
 
 
-def _line(structure: Structure, index: Value, n: Value, reach: Value) -> _Line:
+def line_of(structure: Structure, index: Value, n: Value, reach: Value) -> _Line:
     """`reach` is how far from the diagonal the triangle extends."""
     before = _ends_at_diagonal(structure)
     if structure.storage == FULL:
@@ -158,7 +158,7 @@ def _multiply_lines(
     dots = structure.is_mirrored or _takes_dots(structure, transposed)
     adds = structure.is_mirrored or not dots
     with f.range(task.size(task.part + 1), task.size(task.part + 2)) as i:
-        line, x_i = _line(structure, i, n, n), numbers.load(x, i)
+        line, x_i = line_of(structure, i, n, n), numbers.load(x, i)
         uses = x if dots else None, (y, x_i) if adds else None
         dot = _pass_over_line(
             numbers, structure, stored, a, line, _ahead(structure, n, stored, False), *uses
@@ -176,7 +176,7 @@ def _solve_lines(
     ahead = _ahead(structure, n, stored, backward)
     with f.range(0, n) as step:
         i = n - 1 - step if backward else step
-        line, x_i = _line(structure, i, n, reach), numbers.load(x, i)
+        line, x_i = line_of(structure, i, n, reach), numbers.load(x, i)
         if dots:
             x_i -= _pass_over_line(numbers, structure, stored, a, line, ahead, x, None)
         if not structure.unit:
@@ -218,7 +218,7 @@ def _update_lines(task: Task, structure: Structure, dtype: np.dtype) -> None:
     f, numbers, (u, v, *old, result) = task.f, Numbers(task.f, dtype), task.pointers
     n, terms = task.sizes(2)
     with f.range(task.size(task.part + 2), task.size(task.part + 3)) as j, f.range(0, terms) as t:
-        line, factor = _line(structure, j, n, n), numbers.load(v, t * n + j)
+        line, factor = line_of(structure, j, n, n), numbers.load(v, t * n + j)
         source = (t > 0).select(result, old[0]) if old else result
         for i, entries, count in numbers.steps(line.start.min(j), line.stop.max(j + 1)):
             total = numbers.load(source, line.base + i, entries, count)

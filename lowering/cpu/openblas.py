@@ -1,4 +1,4 @@
-"""Finds BLAS routines in the library that SciPy uses.
+"""Calls BLAS routines in the library that SciPy uses.
 
 OpenBLAS's threads would fight XLA's pool, and their number is a process-wide setting that SciPy
 shares. So where SciPy bundles OpenBLAS, a private copy is loaded and set to one thread.
@@ -9,11 +9,15 @@ import functools
 import os
 import pathlib
 
+import numpy as np
 import scipy
 from scipy.linalg import cython_blas
 
-from jblas.lowering.cpu.builder import Native
+from jblas.lowering.cpu.builder import Function, Native
+from jblas.lowering.cpu.values import I8, I32, POINTER, Value, type_for, vector
+from jblas.primitives.dtypes import C64, C128, F32, F64
 
+PREFIXES: dict[np.dtype, str] = {F32: "s", F64: "d", C64: "c", C128: "z"}
 # The library's integers are 32-bit.
 LARGEST_SIZE = 2**31 - 1
 
@@ -56,3 +60,22 @@ def routine(name: str) -> Native:
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     signature = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     return Native(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))
+
+
+def call(f: Function, name: str, dtype: np.dtype, *arguments: Value | str | float) -> None:
+    """Generates a call with pointers, sizes, letters and real scalars, all passed by reference."""
+
+    def by_reference(x: Value | str | float) -> Value:
+        if isinstance(x, str):
+            x = f.constant(ord(x), I8)
+        elif not isinstance(x, Value):
+            x = f.constant([x, 0], vector(type_for(np.finfo(dtype).dtype), 2))
+        elif x.type == POINTER:
+            return x
+        else:
+            x = x.convert(I32)
+        slot = f.stack(x.type)
+        f.store(slot, x)
+        return slot
+
+    f.call(routine(PREFIXES[dtype] + name), *map(by_reference, arguments))

@@ -32,10 +32,9 @@ from jblas.primitives.reductions import (
 # A chunk stays in the first-level cache, where a second pass costs little.
 _CHUNK = 4096
 _CHUNKS_PER_PART = 16
-_PREFETCH_BYTES = 2048
 
 # Each call walks one chunk, and yields the count of a short step and a vector of each operand.
-Walk = Callable[[], Iterator[tuple[Any, ...]]]
+Walk = Callable[..., Iterator[tuple[Any, ...]]]
 
 
 def _dot(numbers: Numbers, walk: Walk, conjugates: bool) -> Value:
@@ -55,10 +54,10 @@ def _asum(numbers: Numbers, walk: Walk) -> Value:
 def _nrm2(numbers: Numbers, walk: Walk) -> Value:
     f, zero = numbers.f, numbers.zeros(1).lane(0)
     largest, squares = Total(numbers, zero, 1, Value.max), Total(numbers, zero, 1)
-    for _, x in walk():
+    for _, x in walk(0, of=2):
         largest.include(abs(x))
     scale = emit(f, norm_scale, numbers.real, {"largest": largest.result()})
-    for _, x in walk():
+    for _, x in walk(1, of=2):
         scaled = x * scale.lane(0).splat(x.lanes)
         squares.include(scaled * scaled)
     return f.square_root(squares.result()) / scale
@@ -98,12 +97,14 @@ def _reduce_chunks(task: Task, routine: str, stored: np.dtype, result_dtype: np.
     first = task.part * _CHUNKS_PER_PART
     with f.range(first, (first + _CHUNKS_PER_PART).min(n.ceil_div(_CHUNK))) as chunk:
 
-        def walk() -> Iterator[tuple[Any, ...]]:
-            for i, entries, count in numbers.steps(chunk * _CHUNK, ((chunk + 1) * _CHUNK).min(n)):
-                for x, offset in (
-                    (x, o) for x in vectors for o in range(0, entries * stored.itemsize, CACHE_LINE)
-                ):
-                    f.prefetch(x + i * stored.itemsize + _PREFETCH_BYTES + offset)
+        def walk(index: int = 0, of: int = 1) -> Iterator[tuple[Any, ...]]:
+            start = chunk * _CHUNK
+            for i, entries, count in numbers.steps(start, (start + _CHUNK).min(n)):
+                # The walks share the fetching of the next chunk, which keeps memory busy.
+                ahead = (start + _CHUNK + (i - start + index * _CHUNK) // of) * stored.itemsize
+                for offset in range(0, entries * stored.itemsize // of, CACHE_LINE):
+                    for x in vectors:
+                        f.prefetch(x + ahead + offset, into_first_level=False)
                 yield count, *(numbers.load(x, i, entries, count, stored) for x in vectors)
 
         f.store(result + chunk * result_dtype.itemsize, _REDUCERS[routine](numbers, walk))

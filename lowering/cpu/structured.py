@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jblas.lowering.complex import from_real_products
-from jblas.lowering.cpu import crossovers, diagonals, lines, mirror, tasks
-from jblas.lowering.cpu.blocked import Blocked
-from jblas.lowering.cpu.gemm import method_fields
+from jblas.lowering.cpu import crossovers, diagonals, library_solve, lines, rearrange, tasks
+from jblas.lowering.cpu.gemm import method_fields, run_blocked, run_openblas
+from jblas.lowering.cpu.openblas import LARGEST_SIZE
 from jblas.lowering.cpu.triangular import Triangular
 from jblas.lowering.kernel import Kernel
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.product import OnVectors, Product, Update
 from jblas.primitives.solve import Solve
-from jblas.primitives.structure import BAND, FULL, GENERAL, PACKED, TRIANGULAR
+from jblas.primitives.structure import BAND, FULL, PACKED, TRIANGULAR
 
 # With fewer vectors, one pass over the matrix for each is faster than decoding it.
 _MANY_VECTORS = 8
@@ -27,7 +26,7 @@ _TINY_MATRIX = 16
 def _run_gemm(call: Product) -> Array:
     structure, a = call.structure, call.a
     if structure.is_mirrored and structure.storage == FULL:
-        a = mirror.dense(structure, a)
+        a = rearrange.dense(structure, a)
     else:
         a = structure.dense(a)
     return call.as_gemm(a).bind()
@@ -53,17 +52,13 @@ def _run_triangular(call: OnVectors) -> Array:
 
 
 def _run_half_gemm(call: Update) -> Array:
-    call, structure = call.with_real_alpha(), call.structure
-    axis = call.layout.index("r") - 2
-    sides = zip(*call.pairs(), strict=True)
-    left, right = (jnp.concatenate(jnp.broadcast_arrays(*side), axis) for side in sides)
-
-    def run_real(gemm: Gemm) -> Array:
-        options: Any = {"paired": crossovers.can_pair(gemm), "triangle": structure.uplo or "L"}
-        return tasks.run(gemm, Blocked(**method_fields(gemm), **options))
-
-    raw = from_real_products(call.as_gemm(left, right), run_real)
-    return call.finish(raw if structure.uplo else mirror.dense(structure.replace(uplo="L"), raw))
+    call, structure, raw = call.with_real_alpha(), call.structure, None
+    for pair in call.pairs():
+        gemm = call.as_gemm(*pair).replace(c=raw)
+        run = run_openblas if crossovers.fastest(gemm)[0] == "openblas" else run_blocked
+        raw = run(gemm, structure.uplo or "L")
+    assert raw is not None
+    return call.finish(raw if structure.uplo else rearrange.dense(structure.replace(uplo="L"), raw))
 
 
 def _is_few(call: OnVectors) -> bool:
@@ -79,13 +74,12 @@ def _kernel(
     run: Callable[[Any], Array],
     takes: Callable[[Any], bool],
     what: str,
-    slower: Callable[[Any], str | None] = lambda _: None,
 ) -> Kernel:
     def declines_auto(call: Any, _: Any) -> str | None:
         # XLA's own solve is a call that nothing fuses with either.
         if _is_tiny(call) and not isinstance(call, Solve):
             return "XLA can fuse so small a call with its neighbours"
-        return slower(call)
+        return None
 
     return Kernel(
         name,
@@ -106,12 +100,6 @@ def _suits_triangular(call: OnVectors) -> bool:
     return is_triangle and not _is_few(call) and not is_complex_solve
 
 
-def _many_complex_vectors(call: Solve) -> str | None:
-    return (
-        None if _is_few(call) else "XLA's solve, which calls OpenBLAS, is faster for many vectors"
-    )
-
-
 _TRIANGULAR = _kernel(
     "triangular",
     _run_triangular,
@@ -126,7 +114,7 @@ STRUCTURED_KERNELS = {
         _kernel(
             "lines",
             lines.multiply,
-            lambda call: call.structure.kind != GENERAL and not _is_band(call) and _is_few(call),
+            lambda call: call.structure.uplo and not _is_band(call) and _is_few(call),
             f"a full or packed triangle and fewer than {_MANY_VECTORS} vectors",
         ),
         _kernel("gemm", _run_gemm, lambda call: not _is_band(call), "full or packed storage"),
@@ -134,8 +122,15 @@ STRUCTURED_KERNELS = {
     "solve": [
         _kernel("diagonals", diagonals.solve, _is_band, "band storage"),
         _TRIANGULAR,
-        _kernel("lines", lines.solve, lambda _: True, "anything", _many_complex_vectors),
+        _kernel("lines", lines.solve, _is_few, f"fewer than {_MANY_VECTORS} vectors"),
+        _kernel(
+            "openblas",
+            library_solve.solve,
+            lambda c: max(c.sizes.values()) <= LARGEST_SIZE,
+            "32-bit sizes",
+        ),
     ],
+    "repack": [_kernel("repack", rearrange.repack, lambda _: True, "anything")],
     "update": [
         _kernel(
             "lines", lines.update_packed, lambda c: c.structure.storage == PACKED, "packed storage"

@@ -102,12 +102,18 @@ class TileLimits(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A way to multiply a tile, for one pair of encodings. `dtype` is that of the sums."""
+    """A way to multiply a tile, for one pair of encodings.
+
+    Attributes:
+      dtype: that of the sums.
+      triangle: "L" or "U" if only that triangle is wanted. The rest may be left undefined.
+    """
 
     machine: Machine
     dtype: np.dtype
     a: Encoding
     b: Encoding
+    triangle: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def lanes(self) -> int:
@@ -116,7 +122,30 @@ class Method:
     @property
     def last_tile_first(self) -> bool:
         """Whether later tiles have more work. Threads end together if the most starts first."""
-        return False
+        return self.triangle == "U"
+
+    def trimmed(self, f: Function, tile: Tile) -> Tile:
+        """Drops the rows and columns of a tile that miss the triangle, and returns if all do."""
+        if not self.triangle:
+            return tile
+        order = 1 if self.triangle == "L" else -1
+        late, early = (tile.rows, tile.columns)[::order]
+        start = late.start.max(early.start)
+        end = late.start + late.size
+        spans = Span(start, end - start), Span(early.start, early.size.min(end - early.start))
+        rows, columns = spans[::order]
+        with f.when((rows.size <= 0) | (columns.size <= 0)):
+            f.return_()
+        return tile._replace(rows=rows, columns=columns)
+
+    def reaching(self, columns: Span, rows: Span, multiple: int = 1) -> Span:
+        """A tile's columns that meet the triangle in some rows, starting at a `multiple`."""
+        if self.triangle == "L":
+            return Span(columns.start, columns.size.min(rows.start + rows.size - columns.start))
+        if self.triangle == "U":
+            skipped = (rows.start - columns.start).max(0) // multiple * multiple
+            return Span(columns.start + skipped, columns.size - skipped)
+        return columns
 
     def zeros(self, f: Function) -> Value:
         return f.constant(0, vector(type_for(self.dtype), self.lanes))

@@ -44,7 +44,8 @@ class Triangular(Method):
 
     @property
     def _blocked(self) -> Blocked:
-        return Blocked(self.machine, self.dtype, *(self.a, self.b)[:: self._order])
+        matrix, vectors = (self.a, self.b)[:: self._order]
+        return Blocked(self.machine, self.dtype, matrix, vectors)
 
     def limits(self, m: int, n: int, k: int) -> TileLimits:
         general = self._blocked.limits(m, n, k)
