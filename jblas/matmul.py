@@ -166,7 +166,7 @@ def _apply(
         if x is not None and not is_default_factor:
             check_is_array(routine, name, x)
             terms[name] = x
-    if c is None:
+    if c is None and np.ndim(beta) == 0:
         terms.pop("beta", None)
     out_dtype = None if out_dtype is None else np.dtype(out_dtype)
     if callable(activation):

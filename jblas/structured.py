@@ -42,7 +42,7 @@ def _apply(
     **named: Array,
 ) -> Array:
     a, x, c = (_first(named, *names) for names in (("a", "ab"), ("x", "b"), ("y", "c")))
-    beta = None if c is None else named.get("beta")
+    beta = named.get("beta")
     # With nothing to sum, gemv leaves y as it was, whatever beta is.
     if layout == "n" and x.shape[-1:] == (0,):
         beta = None
@@ -86,10 +86,10 @@ def _update(
     is_level2 = "x" in named
     x, y = (named.get(name) for name in ("xy" if is_level2 else "ab"))
     c = _first(named, "a", "ap") if is_level2 else named.get("c")
-    alpha, beta = named.get("alpha"), None if c is None else named.get("beta")
+    alpha, beta = named.get("alpha"), named.get("beta")
     is_hermitian = structure.kind == HERMITIAN
     if is_hermitian:
-        require_real(routine, beta=named.get("beta"), alpha=alpha if y is None else None)
+        require_real(routine, beta=beta, alpha=alpha if y is None else None)
     if trans == ("T" if is_hermitian else "C") and is_complex(dtype):
         expected = "C" if is_hermitian else "T"
         raise ValueError(

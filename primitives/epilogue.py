@@ -82,6 +82,16 @@ class WithEpilogue(Call):
         terms = {"alpha": "", "c": axes, "beta": "", "bias": axes[-1]}
         return Signature({**self.raw_axes(), **terms}, axes)
 
+    def bind(self) -> Array:
+        if self.c is not None or self.beta is None:
+            return super().bind()
+        # With nothing to multiply, beta only lends the result its batch axes.
+        alpha = self.alpha
+        if self.beta.ndim:
+            alpha = jnp.ones((), self.beta.real.dtype) if alpha is None else alpha
+            alpha = jnp.broadcast_to(alpha, jnp.broadcast_shapes(alpha.shape, self.beta.shape))
+        return self.replace(alpha=alpha, beta=None).bind()
+
     @property
     def epilogue_dtype(self) -> np.dtype:
         """The dtype in which the epilogue is computed."""

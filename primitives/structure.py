@@ -106,8 +106,13 @@ class Structure:
             return stored
         full = self.replace(storage=FULL)
         a = unpack(stored, self.uplo) if self.storage == PACKED else stored
-        mirror = jnp.conj(a.mT) if self.kind == HERMITIAN else a.mT if self.is_mirrored else 0
-        return full.with_true_diagonal(full.triangle(a, mirror)) if self.uplo else a + mirror
+        if not self.is_mirrored:
+            return full.with_true_diagonal(full.triangle(a))
+        mirror = jnp.conj(a.mT) if self.kind == HERMITIAN else a.mT
+        if not self.uplo:
+            return a + mirror
+        # One select between a matrix and its own transpose hangs the CPU compiler of JAX 0.10.2.
+        return full.with_true_diagonal(full.triangle(a) + full.triangle(jnp.zeros_like(a), mirror))
 
 
 def _lifted(mask: Array, like: Array) -> Array:

@@ -106,6 +106,12 @@ def test_epilogue(name):
     assert_allclose(result, getattr(jax.nn, name)(2 * raw - 0.5 * c + bias), atol=1e-6)
 
 
+def test_beta_without_c_still_has_its_batch():
+    beta = jnp.array([1, jnp.nan, 3])
+    assert_array_equal(jblas.gemm(ones(2, 2), ones(2, 2), beta=beta), np.full((3, 2, 2), 2))
+    assert_array_equal(jblas.syrk(ones(2, 2), beta=beta), np.full((3, 2, 2), 2))
+
+
 def test_gelu_is_the_tanh_form():
     assert_allclose(jblas.epilogue(ones(1, 1), activation="gelu"), 0.841192, rtol=1e-6)
 

@@ -19,11 +19,14 @@ def error_on(backend, problem):
 
 
 @pytest.mark.parametrize("problem", CASES, ids=str)
-@pytest.mark.parametrize("backend", ["auto", "xla", "interpret"])
+@pytest.mark.parametrize(
+    "backend", ["auto", "xla", pytest.param("interpret", marks=pytest.mark.thorough)]
+)
 def test_backend(backend, problem):
     assert error_on(backend, problem) <= 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES, ids=str)
 def test_every_cpu_kernel_that_takes_it(problem):
     errors = [kernel_error(name, problem) for name in ("skinny", "openblas", "blocked")]

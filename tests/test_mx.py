@@ -127,6 +127,20 @@ def test_codes_and_scales_round_trip(format, axis):
     assert (w.T.axis, w.mT.axis) == (2 - w.axis, [0, 2, 1][w.axis])
 
 
+@each_format
+def test_stochastic_rounding_is_unbiased(format):
+    element, count = ORACLES[format].etype, 20_000
+    step = element.smallest_subnormal
+    x = np.float32([element.max, 0, 1.5, -1.3, 0.77, step * 0.4, -step / 20, step * 1e-9])
+    w = mx.quantize(np.tile(x, (count, 1)), format, key=jax.random.key(0))
+    values = np.asarray(mx.dequantize(w), np.float64)
+    neighbours = (gfloat.RoundMode.TowardNegative, gfloat.RoundMode.TowardPositive)
+    low, high = (gfloat.round_ndarray(element, x.astype(np.float64), mode) for mode in neighbours)
+    assert ((values == low) | (values == high)).all()
+    # Five standard errors, at most.
+    assert (np.abs(values.mean(0) - x) <= 2.5 * (high - low) / count**0.5).all()
+
+
 def test_zero_blocks_keep_any_scale_byte():
     scales = np.arange(256, dtype=np.uint8)[:, None]
     w = mx.from_codes(np.zeros((256, 32), np.uint8), scales, "mxfp4")

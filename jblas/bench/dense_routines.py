@@ -24,7 +24,8 @@ def _stored(case: Case) -> Array:
 
 
 def _symmetric(case: Case, a: Array) -> Array:
-    return jnp.where(_stored(case), a, case.conj(a.T))
+    # As one select, this hangs the compiler of JAX 0.10.2.
+    return jnp.where(_stored(case), a, 0) + jnp.where(_stored(case), 0, case.conj(a.T))
 
 
 def _triangular(case: Case, a: Array) -> Array:

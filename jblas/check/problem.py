@@ -13,7 +13,9 @@ from scipy.special import expit
 
 import jblas
 from jblas import mx
+from jblas.check.answer import Answer
 from jblas.lowering.batches import fold_batch
+from jblas.primitives.dtypes import F32, F64
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS
 
@@ -107,24 +109,15 @@ class Problem:
         result = np.asarray(result)
         expected, magnitude = self._expected
         expected = expected.astype(np.complex128) if np.iscomplexobj(result) else expected
-        result = result.reshape(expected.shape)
-        if np.issubdtype(result.dtype, np.integer):
-            return 0.0 if np.array_equal(result, expected) else np.inf
-        out = jnp.finfo(result.dtype)
-        wide_factors = {self.a, self.b} & {"float64", "complex128"}
-        unit = float(np.finfo(np.float64 if wide_factors else np.float32).eps)
-        # Rounding errors grow as the root of k in practice: this is far below the usual bound.
-        allowed = (8 + np.sqrt(self.k)) * unit * magnitude + float(out.smallest_normal)
-        allowed = allowed + (float(out.eps) / 2 + 2 * unit) * np.abs(expected)
-        result, finite = result.astype(expected.dtype), np.isfinite(expected)
-        if np.iscomplexobj(expected):
-            specials_agree = not np.isfinite(result[~finite]).any()
-        else:
-            specials_agree = np.array_equal(result[~finite], expected[~finite], equal_nan=True)
-        if not specials_agree or not np.isfinite(result[finite]).all():
+        result, special = result.reshape(expected.shape), ~np.isfinite(expected)
+        # A real product also keeps the sign of an infinity, and tells it from NaN.
+        if not np.iscomplexobj(expected) and not np.array_equal(
+            result[special].astype(np.float64), expected[special], equal_nan=True
+        ):
             return np.inf
-        errors = np.abs(result[finite] - expected[finite])
-        return float((errors / np.nan_to_num(allowed[finite], nan=0.0).clip(1e-300)).max(initial=0))
+        summed_in = F64 if {self.a, self.b} & {"float64", "complex128"} else F32
+        magnitude = np.where(np.isnan(magnitude), 0, magnitude)
+        return Answer(expected, magnitude, self.k, result.dtype, summed_in).error(result)
 
     @functools.cached_property
     def _expected(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """`MXArray`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -123,8 +124,18 @@ def _scales(storage: BlockScaled) -> Array:
 
 def _matmul(a: Any, b: Any) -> Array:
     """`gemm`, with NumPy's rule for vectors."""
-    vectors = [axis for axis, x in ((-2, a), (-1, b)) if getattr(x, "ndim", None) == 1]
-    if not vectors:
+    if getattr(a, "ndim", None) != 1 and getattr(b, "ndim", None) != 1:
         return jblas.gemm(a, b)
-    a, b = (jax.tree.map(lambda leaf: leaf[None], x) if x.ndim == 1 else x for x in (a, b))
+    stored = [x.as_stored() if isinstance(x, MXArray) else (x, False) for x in (a, b)]
+    return _with_vectors(*zip(*stored, strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_vectors(operands: tuple[Any, ...], transposed: tuple[bool, ...]) -> Array:
+    vectors = [axis for axis, x in zip((-2, -1), operands, strict=True) if x.ndim == 1]
+    matrices = [jax.tree.map(jnp.atleast_2d, x) for x in operands]
+    a, b = (
+        MXArray(x, is_view) if isinstance(x, BlockScaled) else x
+        for x, is_view in zip(matrices, transposed, strict=True)
+    )
     return jblas.gemm(a, b, trans_b="T" if -1 in vectors else "N").squeeze(vectors)

@@ -18,7 +18,9 @@ from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, MXFormat
 from jblas.primitives.mx.storage import BlockScaled, split_blocks
 
 
-def quantize(x: ArrayLike, format: str, axis: int = -1, scale_rule: str = "rceil") -> MXArray:
+def quantize(
+    x: ArrayLike, format: str, axis: int = -1, scale_rule: str = "rceil", key: Array | None = None
+) -> MXArray:
     """Quantises `x` in blocks of 32 along `axis`, of which the last may be short.
 
     Elements round to nearest even and saturate. A block with NaN or Inf becomes all NaN, and an
@@ -30,6 +32,7 @@ def quantize(x: ArrayLike, format: str, axis: int = -1, scale_rule: str = "rceil
       axis: the axis of the blocks. For a weight, this is usually the one that is contracted.
       scale_rule: "rceil" takes the least power of two at which the block does not saturate, as
         cuBLAS does. "floor" is the OCP rule, 2^(floor(log2(amax)) - emax).
+      key: a JAX random key, to round stochastically, which is unbiased short of saturation.
     """
     fmt = _format("quantize", format)
     if scale_rule not in quantizer.SCALE_RULES:
@@ -38,7 +41,7 @@ def quantize(x: ArrayLike, format: str, axis: int = -1, scale_rule: str = "rceil
     check_is_array("mx.quantize", "x", x)
     if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
         raise TypeError(f"mx.quantize: x must be real and floating, got {jnp.result_type(x)}")
-    return MXArray(_quantize(x, fmt, _axis("quantize", axis, np.ndim(x)), scale_rule))
+    return MXArray(_quantize(x, fmt, _axis("quantize", axis, np.ndim(x)), scale_rule, key))
 
 
 def dequantize(w: MXArray, dtype: DTypeLike = jnp.float32) -> Array:
@@ -105,8 +108,13 @@ def _as_bytes(name: str, x: Any, own_dtype: np.dtype) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize(x: Array, fmt: MXFormat, axis: int, scale_rule: str) -> BlockScaled:
-    return on_any_mesh(lambda x: quantizer.quantize(x, fmt, axis, scale_rule), lax.stop_gradient(x))
+def _quantize(
+    x: Array, fmt: MXFormat, axis: int, scale_rule: str, key: Array | None
+) -> BlockScaled:
+    def convert(x: Array, key: Array | None) -> BlockScaled:
+        return quantizer.quantize(x, fmt, axis, scale_rule, key)
+
+    return on_any_mesh(convert, lax.stop_gradient(x), key)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jblas.lowering.cpu import batched
 from jblas.lowering.cpu.arithmetic import DotProduct, Numbers, Total
@@ -133,7 +133,8 @@ def _run(call: Reduction, _: Target) -> Array:
         return partial.sum(-1).astype(call.out_dtype)
     # The first chunk with the greatest key holds the answer.
     start = partial.argmax(-1).astype(call.out_dtype) * _CHUNK
-    places = start[..., None] + jnp.arange(min(n, _CHUNK), dtype=call.out_dtype)
+    offsets = lax.broadcasted_iota(call.out_dtype, (*start.shape, min(n, _CHUNK)), start.ndim)
+    places = start[..., None] + offsets
     chunk = jnp.take_along_axis(call.x, places, -1, mode="clip")
     return start + call.replace(x=chunk).reference()
 

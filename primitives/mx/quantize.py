@@ -1,5 +1,6 @@
 """Quantisation to MX. It works on the bits, because XLA may flush subnormals in arithmetic."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -25,15 +26,15 @@ class _FloatBits:
         return int(np.array(value, self.float).view(self.int))
 
 
-def quantize(x: Array, fmt: MXFormat, axis: int, scale_rule: str) -> BlockScaled:
-    """Quantises a real floating array along `axis`, which counts from 0."""
+def quantize(x: Array, fmt: MXFormat, axis: int, scale_rule: str, key: Array | None) -> BlockScaled:
+    """Quantises a real floating array along `axis`, from 0. A key rounds stochastically."""
     layout = _FloatBits(compute_dtype(x.dtype))
     blocks, padding = split_blocks(_to_bits(x, layout), axis)
     magnitudes = blocks & layout.magnitude_mask
     largest = magnitudes.max(axis + 1, keepdims=True)
     exponents = _scale_exponents(largest, layout, fmt, scale_rule)
 
-    codes = _round_to_codes(magnitudes, exponents, layout, fmt)
+    codes = _round_to_codes(magnitudes, exponents, layout, fmt, key)
     # Rounding up must not carry a value past the range of x's own type, or of float32.
     top_exponent = min(jnp.finfo(x.dtype).maxexp, np.finfo(F32).maxexp)
     first_overflow = (top_exponent - exponents + fmt.bias) << fmt.mantissa_bits
@@ -62,9 +63,9 @@ def _scale_exponents(largest: Array, layout: _FloatBits, fmt: MXFormat, scale_ru
 
 
 def _round_to_codes(
-    magnitudes: Array, exponents: Array, layout: _FloatBits, fmt: MXFormat
+    magnitudes: Array, exponents: Array, layout: _FloatBits, fmt: MXFormat, key: Array | None
 ) -> Array:
-    """Returns the codes of `magnitudes / 2^exponents`, to nearest even and not yet saturated."""
+    """Returns the codes of `magnitudes / 2^exponents`, not yet saturated."""
     # An integer conversion normalises a subnormal exactly.
     is_subnormal = magnitudes <= layout.fraction_mask
     converted = lax.bitcast_convert_type(magnitudes.astype(layout.float), layout.int)
@@ -74,9 +75,14 @@ def _round_to_codes(
     significand = (normal & layout.fraction_mask) + layout.fraction_mask + 1
 
     # Below the format's normal range, each binade keeps one bit fewer.
-    dropped = (
-        layout.mantissa_bits - fmt.mantissa_bits + jnp.clip(1 - biased, 0, fmt.mantissa_bits + 2)
+    lost = jnp.clip(1 - biased, 0, fmt.mantissa_bits + 2)
+    dropped = layout.mantissa_bits - fmt.mantissa_bits + lost
+    if key is None:
+        increment = (1 << (dropped - 1)) - 1 + ((significand >> dropped) & 1)
+    else:
+        significand >>= jnp.clip(1 - biased - lost, 0, layout.mantissa_bits + 1)
+        noise = jax.random.bits(key, significand.shape, f"u{layout.int}").astype(layout.int)
+        increment = noise & ((1 << dropped) - 1)
+    return ((significand + increment) >> dropped) + (
+        jnp.maximum(biased - 1, 0) << fmt.mantissa_bits
     )
-    odd = (significand >> dropped) & 1
-    rounded = (significand + (1 << (dropped - 1)) - 1 + odd) >> dropped
-    return rounded + (jnp.maximum(biased - 1, 0) << fmt.mantissa_bits)

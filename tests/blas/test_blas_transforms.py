@@ -34,6 +34,7 @@ def quick_compilation():
 
 
 @pytest.mark.parametrize("problem", SMALL, ids=str)
+@pytest.mark.thorough
 def test_vmap_in_each_operand(problem):
     inputs = problem.inputs()
     many = dataclasses.replace(problem, batches=((2,),) * len(inputs)).inputs()

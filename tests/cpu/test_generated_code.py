@@ -18,6 +18,7 @@ from jblas import mx
 from jblas.check.cases import CASES
 from jblas.check.command import kernel_error
 from jblas.check.problem import ACTIVATIONS_IN_FLOAT64, Problem
+from jblas.check.routine_cases import ROUTINE_CASES
 from jblas.lowering.cpu import GEMM_KERNELS, machine, openblas
 from jblas.lowering.kernel import Target
 from jblas.primitives.gemm import Gemm
@@ -50,10 +51,22 @@ def run(name, **fields):
     return jax.jit(lambda call: KERNELS[name].run(call, Target("cpu")))(call)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES[1::4], ids=str)
 def test_cases(each_machine, problem):
     errors = [kernel_error(name, problem) for name in ("skinny", "blocked")]
     assert max(error for error in errors if error is not None) <= 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("problem", ROUTINE_CASES[::3], ids=str)
+@pytest.mark.parametrize("name", ["no AVX-512", "portable"])
+def test_routine_cases(monkeypatch, name, problem):
+    monkeypatch.setattr(machine, "host", lambda: MACHINES[name])
+    with jax.enable_x64(problem.needs_x64), jblas.use_backend("native"):
+        inputs = problem.inputs()
+        # A new function, so that no lowering for another machine is reused.
+        assert problem.error(jax.jit(lambda x: problem.compute(x))(inputs), inputs) <= 1
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -120,6 +133,10 @@ def test_generators_compile_for_arm(monkeypatch):
     for name, format in (("skinny", "mxfp4"), ("blocked", "mxfp8_e4m3/free")):
         call = Problem(3, 70, 100, "bfloat16", format, "NT", "bias", "gelu").call()
         jax.eval_shape(lambda call, name=name: KERNELS[name].run(call, Target("cpu")), call)
+    a = jax.ShapeDtypeStruct((40, 40), np.float32)
+    with jblas.use_backend("native"):
+        for f in (jblas.trsm, jblas.syr2k, lambda a, b: jblas.hemv(a * 1j, b[0]) + jblas.nrm2(b)):
+            jax.jit(lambda a, b, f=f: f(a, b)).lower(a, a)
     assert "fmla" in "".join(listings)
 
 

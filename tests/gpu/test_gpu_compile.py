@@ -63,6 +63,7 @@ def assert_steps_are_ordered(binary):
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=str)
+@pytest.mark.thorough
 def test_configuration(configuration):
     executable, [binary] = compile_for_h100(configuration.compute, configuration.abstract_inputs())
     assert_sound(binary)

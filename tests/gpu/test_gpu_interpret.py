@@ -61,6 +61,7 @@ def no_slow_path(monkeypatch):
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=str)
+@pytest.mark.thorough
 def test_configuration_with_ragged_edges_twice_round_the_ring(configuration, request):
     shipped = configuration.plan()
     multiprocessors = 1 if configuration.fills_gpu else 1000
@@ -95,6 +96,7 @@ def test_configuration_with_ragged_edges_twice_round_the_ring(configuration, req
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_case(problem, request):
     call = problem.call()
     if problem.special in ("", "zeros"):

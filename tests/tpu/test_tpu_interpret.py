@@ -48,6 +48,7 @@ def interpret(call, tiles=None, chip="v5p"):
 
 
 @pytest.mark.parametrize("problem", RAGGED, ids=str)
+@pytest.mark.thorough
 def test_every_operand_kind_at_ragged_edges(problem):
     assert problem.error(interpret(problem.call(), SMALL)) <= 1
 
