@@ -57,6 +57,7 @@ def problems(draw):
 
 
 @pytest.mark.parametrize(("backend", "count"), [("native", 60), ("xla", 25), ("interpret", 12)])
+@pytest.mark.thorough
 def test_random_problems(backend, count):
     @hypothesis.settings(max_examples=count, derandomize=True, deadline=None, database=None)
     @hypothesis.given(problems())

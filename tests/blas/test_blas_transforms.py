@@ -53,6 +53,7 @@ def test_vmap_in_each_operand(problem):
 
 
 @pytest.mark.parametrize("problem", DIFFERENTIABLE, ids=str)
+@pytest.mark.thorough
 def test_derivatives_to_second_order(problem):
     @jax.jit
     def f(inputs):
