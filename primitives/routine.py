@@ -6,6 +6,7 @@ are the primitive's parameters. From `signature` and `reference` the factory der
 check, batching, sharding, the XLA lowering and default derivatives.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -20,7 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jblas.primitives.dtypes import is_complex
+from jblas.primitives.dtypes import C128, F64, is_complex
 from jblas.primitives.settings import current_backend
 from jblas.primitives.signature import (
     Signature,
@@ -196,7 +197,10 @@ def lower_with(run: Callable[[Any], Array], ctx: Any, *values: Any, form: Form) 
 
     ctx = ctx.replace(avals_in=unvarying(ctx.avals_in), avals_out=unvarying(ctx.avals_out))
     fun = compute_on_mesh if mesh.explicit_axes else compute
-    return mlir.lower_fun(fun, multiple_results=False)(ctx, *values)
+    # The call may have been made inside an `enable_x64` block that has closed by now.
+    has_64_bits = any(aval.dtype in (F64, C128) for aval in (*ctx.avals_in, *ctx.avals_out))
+    with jax.enable_x64(True) if has_64_bits else contextlib.nullcontext():
+        return mlir.lower_fun(fun, multiple_results=False)(ctx, *values)
 
 
 def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:

@@ -135,3 +135,17 @@ def test_the_compilation_cache_hits_in_another_process(tmp_path):
         assert run_python(code, **settings).stdout.strip() == "257.0"
         entries.append(sorted(tmp_path.glob("*-cache")))
     assert entries[0] == entries[1] != []
+
+
+@pytest.mark.parametrize("backend", ["xla", "native"])
+def test_64_bits_enabled_only_inside_jit(backend):
+    @jax.jit
+    def f(x):
+        with jax.enable_x64(True), jblas.use_backend(backend):
+            wide = x.astype("float64") + 2.0**-40
+            excess = jblas.gemm(wide, wide, trans_b="T", alpha=2.0) - 512, jblas.asum(wide) - 256
+            return [part.astype("float32") for part in excess]
+
+    product, total = f(X)
+    assert_allclose(product, 2.0**-30, rtol=1e-3)
+    assert_allclose(total, 2.0**-32, rtol=1e-3)

@@ -59,3 +59,10 @@ def test_a_band_solve_with_a_million_unknowns(backend):
         assert_allclose(d_ab[k], np.pad(-d_b[k:] * x[: n - k], (0, k)), atol=1e-5)
     assert_allclose(a_times_x, b, atol=1e-5)
     assert_allclose(transpose_times_d_b, x, atol=1e-5)
+
+
+def test_sizes_past_32_bit_indices_are_refused():
+    with pytest.raises(ValueError, match="too long for an int32 index"):
+        jax.eval_shape(jblas.iamax, jax.ShapeDtypeStruct((2**31 + 8,), np.float32))
+    with pytest.raises(ValueError, match="order 65535 at most, got 65536"):
+        jax.eval_shape(jblas.spr, jax.ShapeDtypeStruct((65536,), np.float32))
