@@ -83,7 +83,9 @@ def _run(rows: Sequence[Row], backend: str, seconds: float, with_limit: bool) ->
 def _measure_row(row: Row, backend: str, with_limit: bool) -> Outcome:
     # Cycles through traced closures keep the operands of earlier rows alive.
     gc.collect()
-    with jax.enable_x64(row.x64):
+    # Peers work at full accuracy. A CPU has it by default, and asking for it can slow XLA down.
+    precision = None if jax.default_backend() == "cpu" else "highest"
+    with jax.enable_x64(row.x64), jax.default_matmul_precision(precision):
         workload = row.make()
         with jblas.use_backend(backend):
             found = measure(workload)

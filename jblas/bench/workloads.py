@@ -24,11 +24,6 @@ _BEYOND_CACHE_BYTES = 192 << 20
 _seeds = itertools.count()
 
 
-def _full() -> lax.Precision | None:
-    """Full float32 accuracy. A CPU has it by default, and asking for it can slow XLA down."""
-    return None if jax.default_backend() == "cpu" else lax.Precision.HIGHEST
-
-
 def _random(*shape: int, dtype: Any = "float32") -> Array:
     x = np.random.default_rng(next(_seeds)).standard_normal(shape, np.float32)
     return jnp.asarray(x * 20 if dtype == "int8" else x).astype(dtype)
@@ -45,7 +40,7 @@ def _exact(*arrays: Any) -> list[np.ndarray]:
 def _spellings(trans: str, m: int, **options: Any) -> list[Callable[[Array, Array], Array]]:
     """The ways to write a product in plain JAX, which at one row differ widely in speed."""
     a_axes, b_axes = "mk" if trans[0] == "N" else "km", "kn" if trans[1] == "N" else "nk"
-    einsum = functools.partial(jnp.einsum, precision=_full(), **options)
+    einsum = functools.partial(jnp.einsum, **options)
     spellings: list[Any] = [lambda a, b: einsum(f"...{a_axes},...{b_axes}->...mn", a, b)]
     if m == 1:
         spellings.append(lambda a, b: einsum(f"{b_axes},k->n", b, a.ravel())[None])
@@ -82,7 +77,7 @@ def fused(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
         return jblas.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, activation="gelu")
 
     def plain(a: Array, b: Array, c: Array, bias: Array) -> Array:
-        return jax.nn.gelu(alpha * jnp.matmul(a, b, precision=_full()) + beta * c + bias)
+        return jax.nn.gelu(alpha * (a @ b) + beta * c + bias)
 
     def exact() -> np.ndarray:
         a, b, c, bias = _exact(*arguments)
@@ -148,7 +143,7 @@ def mx_weight(
         Contender(own, calls(x_mx if rows in FORMATS else x_dense, w)),
         peers,
         tolerance_for(out),
-        exact if m * n * k <= 1 << 33 else None,
+        exact if n * k < 1 << 26 else None,
         flops=2 * m * n * k,
         bytes=w.nbytes * rotate,
         unit=dtype.name,
@@ -168,7 +163,7 @@ def gradient(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
         return cotangent @ w.T, x.T @ cotangent, cotangent.sum(0)
 
     own = gradient_of(lambda x, w, bias: jblas.gemm(x, w, bias=bias, activation="relu"))
-    plain = gradient_of(lambda x, w, bias: jax.nn.relu(jnp.matmul(x, w, precision=_full()) + bias))
+    plain = gradient_of(lambda x, w, bias: jax.nn.relu(x @ w + bias))
     return Workload(own, {JAX: [plain]}, tolerance_for(dtype), exact, 6 * m * n * k, unit=dtype)
 
 
@@ -194,14 +189,13 @@ def training_step(rows: int, width: int) -> Workload:
 def mapped_rows(m: int, n: int, k: int) -> Workload:
     """`vmap` over single rows, with a shared weight."""
     arguments = [(_random(m, 1, k), _random(k, n))]
-    plain = functools.partial(jnp.matmul, precision=_full())
-    own, peer = (Contender(jax.vmap(f, (0, None)), arguments) for f in (jblas.gemm, plain))
+    own, peer = (Contender(jax.vmap(f, (0, None)), arguments) for f in (jblas.gemm, jnp.matmul))
     return Workload(own, {JAX: [peer]}, 1e-5, flops=2 * m * n * k)
 
 
 def tiny_eager_call() -> Workload:
     arguments = [(_random(8, 8), _random(8, 8))]
-    peer = Contender(functools.partial(jnp.matmul, precision=_full()), arguments)
+    peer = Contender(jnp.matmul, arguments)
     return Workload(Contender(jblas.gemm, arguments, jit=False), {JAX: [peer]}, 1e-5)
 
 
