@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jblas.arguments import FLOAT_DTYPES, check_dtype, check_is_array, letter, promote, widen_kind
-from jblas.primitives.dtypes import compute_dtype, is_complex
+from jblas.primitives.dtypes import compute_dtype, is_complex, real_dtype
 from jblas.primitives.structure import (
     BAND,
     LARGEST_PACKED_ORDER,
@@ -19,7 +18,6 @@ from jblas.primitives.structure import (
     packed_order,
 )
 
-# Scalars can make a result complex, but do not widen it.
 _FACTORS = {"alpha", "beta"}
 
 
@@ -56,6 +54,7 @@ def _jitted(routine: str, build: Callable[..., Any], flags: tuple[Any, ...]) -> 
         dtype = promote(*arrays.values())
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"{routine}: {' or '.join(arrays)} must be floating, got {dtype}")
+        # Scalars can make a result complex, but do not widen it.
         out_dtype = functools.reduce(widen_kind, scalars.values(), dtype)
         wide = compute_dtype(out_dtype)
         arrays = {name: x.astype(out_dtype) for name, x in arrays.items()}
@@ -64,10 +63,6 @@ def _jitted(routine: str, build: Callable[..., Any], flags: tuple[Any, ...]) -> 
         return build(out_dtype, *flags, **arrays, **scalars)
 
     return jax.jit(jblas)
-
-
-def real_dtype(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype if is_complex(dtype) else dtype
 
 
 def require_real(routine: str, **arguments: Array | None) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jblas.dispatch import dispatch, real_dtype, require_real
-from jblas.primitives.dtypes import INT32
+from jblas.dispatch import dispatch, require_real
+from jblas.primitives.dtypes import INT32, real_dtype
 from jblas.primitives.elementwise import Copy, Scale, Swap
 from jblas.primitives.epilogue import Epilogue
 from jblas.primitives.reductions import Asum, Dot, Extremum, Nrm2

@@ -21,6 +21,16 @@ def is_integer(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.integer)
 
 
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """The type of each part of a complex number; any other type is its own."""
+    return np.finfo(dtype).dtype if is_complex(dtype) else dtype
+
+
+def bits_dtype(dtype: np.dtype) -> np.dtype:
+    """The signed integer type of the same width."""
+    return np.dtype(f"int{8 * dtype.itemsize}")
+
+
 def compute_dtype(*dtypes: np.dtype) -> np.dtype:
     """Returns int32 if all of `dtypes` are integers, or else their promotion with float32."""
     if all(map(is_integer, dtypes)):

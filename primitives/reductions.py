@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import compute_dtype, is_complex
+from jblas.primitives.dtypes import bits_dtype, compute_dtype, is_complex
 from jblas.primitives.routine import Call, flag, primitive
 from jblas.primitives.signature import Signature
 
@@ -79,7 +79,7 @@ class Nrm2(Reduction):
 
 def norm_scale(largest: Array) -> Array:
     """The power of two that brings `largest` nearest to 1, within the normal range."""
-    info, integer = np.finfo(largest.dtype), np.dtype(f"int{8 * largest.dtype.itemsize}")
+    info, integer = np.finfo(largest.dtype), bits_dtype(largest.dtype)
     exponent = lax.bitcast_convert_type(largest, integer) & (2 * info.maxexp - 1) << info.nmant
     inverse = (2 * info.maxexp - 2 << info.nmant) - exponent
     return lax.bitcast_convert_type(jnp.maximum(inverse, 1 << info.nmant), largest.dtype)
@@ -115,7 +115,7 @@ def complex_size(real: Array, imag: Array) -> Array:
 
 
 def size_key(x: Array, greatest: bool) -> Array:
-    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    integer = bits_dtype(x.dtype)
     top = np.iinfo(integer).max
     bits = lax.bitcast_convert_type(x, integer) & top
     is_number = bits <= int(np.array(np.inf, x.dtype).view(integer))

@@ -12,7 +12,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import Function, Variable
 from jblas.lowering.cpu.codecs import load_dense
 from jblas.lowering.cpu.values import Value, type_for, vector
-from jblas.primitives.dtypes import is_complex
+from jblas.primitives.dtypes import is_complex, real_dtype
 
 # Vectors that a loop takes at once, so that several sums are in flight.
 _UNROLL = 4
@@ -22,7 +22,7 @@ class Numbers:
     """Generates arithmetic in `dtype`. Pointers are indexed by entry, and counts are of entries."""
 
     def __init__(self, f: Function, dtype: np.dtype) -> None:
-        self.f, self.dtype, self.real = f, dtype, np.finfo(dtype).dtype
+        self.f, self.dtype, self.real = f, dtype, real_dtype(dtype)
         self.lanes_per_entry = 2 if is_complex(dtype) else 1
         self.per_vector = f.machine.vector_bytes // dtype.itemsize
 
@@ -34,10 +34,9 @@ class Numbers:
     ) -> Value:
         """Loads `entries` numbers stored as `stored`, or the first `count` of them and zeros."""
         stored = self.dtype if stored is None else stored
-        part = np.finfo(stored).dtype if is_complex(stored) else stored
         lanes = entries * self.lanes_per_entry
         at = start + index * stored.itemsize
-        return load_dense(self.f, at, part, self.real, lanes, self._lanes(count))
+        return load_dense(self.f, at, real_dtype(stored), self.real, lanes, self._lanes(count))
 
     def store(self, start: Value, index: Any, x: Value, count: Value | None = None) -> None:
         self.f.store(start + index * self.dtype.itemsize, x, self._lanes(count))

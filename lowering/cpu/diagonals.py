@@ -49,12 +49,9 @@ def _run(call: OnVectors, generate: batched.Generator, length: int, parts: int) 
 def _multiply_diagonals(
     task: Task, structure: Structure, transposed: bool, stored: np.dtype, dtype: np.dtype
 ) -> None:
-    f, numbers, (ab, x, y), (m, n, kl, ku) = (
-        task.f,
-        Numbers(task.f, dtype),
-        task.pointers,
-        task.sizes(4),
-    )
+    f, numbers = task.f, Numbers(task.f, dtype)
+    ab, x, y = task.pointers
+    m, n, kl, ku = task.sizes(4)
     first = task.part * _CHUNK
     end = (first + _CHUNK).min(n if transposed else m)
     numbers.clear(y, first, end)
@@ -87,12 +84,9 @@ def _multiply_diagonals(
 def _solve_narrow(
     task: Task, structure: Structure, transposed: bool, stored: np.dtype, dtype: np.dtype
 ) -> None:
-    f, numbers, (ab, b, x), (_, n, kl, ku) = (
-        task.f,
-        Numbers(task.f, dtype),
-        task.pointers,
-        task.sizes(4),
-    )
+    f, numbers = task.f, Numbers(task.f, dtype)
+    ab, b, x = task.pointers
+    _, n, kl, ku = task.sizes(4)
     backward = (structure.uplo == "U") != transposed
     with f.range(0, n) as step:
         i = n - 1 - step if backward else step

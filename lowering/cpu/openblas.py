@@ -15,7 +15,7 @@ from scipy.linalg import cython_blas
 
 from jblas.lowering.cpu.builder import Function, Native
 from jblas.lowering.cpu.values import I8, I32, POINTER, Value, type_for, vector
-from jblas.primitives.dtypes import C64, C128, F32, F64
+from jblas.primitives.dtypes import C64, C128, F32, F64, real_dtype
 
 PREFIXES: dict[np.dtype, str] = {F32: "s", F64: "d", C64: "c", C128: "z"}
 # The library's integers are 32-bit.
@@ -69,7 +69,7 @@ def call(f: Function, name: str, dtype: np.dtype, *arguments: Value | str | floa
         if isinstance(x, str):
             x = f.constant(ord(x), I8)
         elif not isinstance(x, Value):
-            x = f.constant([x, 0], vector(type_for(np.finfo(dtype).dtype), 2))
+            x = f.constant([x, 0], vector(type_for(real_dtype(dtype)), 2))
         elif x.type == POINTER:
             return x
         else:

@@ -17,7 +17,7 @@ from jblas.lowering.cpu.builder import CACHE_LINE
 from jblas.lowering.cpu.elementwise import emit
 from jblas.lowering.cpu.values import Value, type_for
 from jblas.lowering.kernel import Kernel, Target
-from jblas.primitives.dtypes import compute_dtype
+from jblas.primitives.dtypes import bits_dtype, compute_dtype, real_dtype
 from jblas.primitives.reductions import (
     Asum,
     Dot,
@@ -64,7 +64,7 @@ def _nrm2(numbers: Numbers, walk: Walk) -> Value:
 
 
 def _greatest_key(numbers: Numbers, walk: Walk, greatest: bool) -> Value:
-    f, integer = numbers.f, _key_dtype(numbers.real)
+    f, integer = numbers.f, bits_dtype(numbers.real)
     least = np.iinfo(integer).min
     best = Total(numbers, f.constant(least, type_for(integer)), 1, Value.max)
     for count, x in walk():
@@ -75,10 +75,6 @@ def _greatest_key(numbers: Numbers, walk: Walk, greatest: bool) -> Value:
             keys = f.first_lanes(keys.type, count * numbers.lanes_per_entry).select(keys, least)
         best.include(keys)
     return best.result()
-
-
-def _key_dtype(real: np.dtype) -> np.dtype:
-    return np.dtype(f"int{8 * real.itemsize}")
 
 
 _REDUCERS: dict[str, Callable[[Numbers, Walk], Value]] = {
@@ -112,8 +108,8 @@ def _reduce_chunks(task: Task, routine: str, stored: np.dtype, result_dtype: np.
 
 def _run(call: Reduction, _: Target) -> Array:
     n, wide = call.sizes["n"], compute_dtype(call.x.dtype)
-    real = np.finfo(wide).dtype
-    dtype = {Dot: wide, Asum: real, Nrm2: real, Extremum: _key_dtype(real)}[type(call)]
+    real = real_dtype(wide)
+    dtype = {Dot: wide, Asum: real, Nrm2: real, Extremum: bits_dtype(real)}[type(call)]
     chunks, vectors = -(-n // _CHUNK), list(call.operands.values())
     partial = batched.run(
         _reduce_chunks,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import F32, compute_dtype
+from jblas.primitives.dtypes import F32, bits_dtype, compute_dtype
 from jblas.primitives.mx.formats import NAN_SCALE, SCALE_BIAS, MXFormat
 from jblas.primitives.mx.storage import BlockScaled, split_blocks
 
@@ -17,7 +17,7 @@ class _FloatBits:
 
     def __init__(self, dtype: np.dtype) -> None:
         info = np.finfo(dtype)
-        self.float, self.int = dtype, np.dtype(f"int{info.bits}")
+        self.float, self.int = dtype, bits_dtype(dtype)
         self.mantissa_bits, self.bias = info.nmant, info.maxexp - 1
         self.magnitude_mask = np.iinfo(self.int).max
         self.fraction_mask = (1 << info.nmant) - 1
