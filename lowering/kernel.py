@@ -21,25 +21,6 @@ class Target:
     device_kind: str | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Kernel(Generic[C]):
-    """One way to compute a routine on one device. It sees static shapes with no empty axis.
-
-    Attributes:
-      name: how `explain` and `check` refer to it.
-      backend: the name under which `use_backend` selects it.
-      run: traces the computation.
-      declines: returns why it cannot compute a call, or None if it can.
-      declines_auto: returns why `auto` should not use it for a call that it can compute.
-    """
-
-    name: str
-    backend: str
-    run: Callable[[C, Target], Array]
-    declines: Callable[[C, Target], str | None]
-    declines_auto: Callable[[C, Target], str | None]
-
-
 def only_where_verified(*device_kinds: str) -> Callable[[Any, Target], str | None]:
     """Returns a `declines_auto` for an accelerator kernel, since a faulty one can hang the card.
 
@@ -56,6 +37,28 @@ def only_where_verified(*device_kinds: str) -> Callable[[Any, Target], str | Non
         )
 
     return declines_auto
+
+
+_UNVERIFIED = only_where_verified()
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(Generic[C]):
+    """One way to compute a routine on one device. It sees static shapes with no empty axis.
+
+    Attributes:
+      name: how `explain` and `check` refer to it.
+      backend: the name under which `use_backend` selects it.
+      run: traces the computation.
+      declines: returns why it cannot compute a call, or None if it can.
+      declines_auto: returns why `auto` should not use it for a call that it can compute.
+    """
+
+    name: str
+    backend: str
+    run: Callable[[C, Target], Array]
+    declines: Callable[[C, Target], str | None]
+    declines_auto: Callable[[C, Target], str | None] = _UNVERIFIED
 
 
 def result_type(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
