@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from jblas.primitives.dtypes import C128, F64, is_complex
-from jblas.primitives.settings import current_backend
+from jblas.primitives.settings import NO_LIMITS, Limits, current_backend, current_limits
 from jblas.primitives.signature import (
     Signature,
     aval_of,
@@ -46,10 +46,15 @@ class Call:
 
     # The routines that this class defines. If there are several, `routine` tells them apart.
     routines: ClassVar[tuple[str, ...]]
+    # Whether it returns a list of arrays, of `shapes`, which are all sharded alike.
+    multiple_results: ClassVar[bool] = False
+    # Whether a named backend that has no kernel for it uses the reference, and does not raise.
+    falls_back: ClassVar[bool] = False
 
     out_dtype: np.dtype = flag()
     # Read now: a `with` block inside a jitted function has closed by the time it is lowered.
     backend: str = flag(default_factory=current_backend)
+    limits: Limits = flag(default_factory=current_limits)
 
     @property
     def routine(self) -> str:
@@ -109,6 +114,10 @@ class Call:
         return tuple(self.sizes[axis] for axis in result_axes(self.signature(), self.sizes))
 
     @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.shape]
+
+    @property
     def batch_shape(self) -> tuple[int, ...]:
         return self.shape[: len(self.shape) - len(self.signature().result)]
 
@@ -153,6 +162,7 @@ class Form:
     def __repr__(self) -> str:
         call = self.flags
         flags = [f.name for f in dataclasses.fields(call) if f.metadata.get("static")]
+        flags = [name for name in flags if getattr(call, name) != NO_LIMITS]
         return f"({', '.join([*call.operands, *(f'{n}={getattr(call, n)}' for n in flags)])})"
 
 
@@ -167,6 +177,7 @@ def primitive(*routines: str) -> Callable[[CallType], CallType]:
         cls.routines = routines
         for routine in routines:
             p = PRIMITIVES[routine] = Primitive(f"jblas_{routine}")
+            p.multiple_results = cls.multiple_results
             p.def_impl(functools.partial(_run_eagerly, p))
             p.def_abstract_eval(_abstract_eval)
             batching.fancy_primitive_batchers[p] = _batch
@@ -200,7 +211,7 @@ def lower_with(run: Callable[[Any], Array], ctx: Any, *values: Any, form: Form) 
     # The call may have been made inside an `enable_x64` block that has closed by now.
     has_64_bits = any(aval.dtype in (F64, C128) for aval in (*ctx.avals_in, *ctx.avals_out))
     with jax.enable_x64(True) if has_64_bits else contextlib.nullcontext():
-        return mlir.lower_fun(fun, multiple_results=False)(ctx, *values)
+        return mlir.lower_fun(fun, multiple_results=len(ctx.avals_out) > 1)(ctx, *values)
 
 
 def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:
@@ -248,19 +259,24 @@ def _abstract_eval(*avals: Any, form: Form) -> Any:
     call = form.fill(avals)
     axes = result_axes(call.signature(), call.sizes)
     sharding = result_sharding(call.signature(), call.operands, axes)
-    return avals[0].update(
-        shape=call.shape, dtype=call.out_dtype, sharding=sharding, weak_type=False
-    )
+    results = [
+        avals[0].update(shape=shape, dtype=call.out_dtype, sharding=sharding, weak_type=False)
+        for shape in call.shapes
+    ]
+    return results if call.multiple_results else results[0]
 
 
-def _batch(_: Any, leaves: Any, dims: Any, *, form: Form) -> tuple[Array, int | None]:
+def _batch(_: Any, leaves: Any, dims: Any, *, form: Form) -> tuple[Array, Any]:
+    def along(dim: int | None, out: Any) -> tuple[Array, Any]:
+        return out, jax.tree.map(lambda _: dim, out)
+
     if all(dim is None for dim in dims):
-        return form.fill(leaves).bind(), None
+        return along(None, form.fill(leaves).bind())
     leaves = [
         jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(leaves, dims, strict=True)
     ]
-    return form.fill(leaves).bind(), 0
+    return along(0, form.fill(leaves).bind())
 
 
 def _jvp(primals: Any, tangents: Any, *, form: Form) -> tuple[Array, Any]:
@@ -269,7 +285,7 @@ def _jvp(primals: Any, tangents: Any, *, form: Form) -> tuple[Array, Any]:
     live = {name: t for name, t in live.items() if jax.tree.leaves(t)}
     if not live or not jnp.issubdtype(call.out_dtype, jnp.inexact):
         out = call.bind()
-        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+        return out, jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), out)
     return call.jvp(live)
 
 

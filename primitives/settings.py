@@ -1,7 +1,8 @@
-"""The backend setting. It is part of `jax.jit`'s cache key."""
+"""The settings that choose kernels. They are part of `jax.jit`'s cache key."""
 
 import os
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
 
@@ -36,3 +37,27 @@ def use_backend(name: str) -> AbstractContextManager[None]:
     the reason. The environment variable `JBLAS_BACKEND` sets the default.
     """
     return _backend(_checked(name, "use_backend"))
+
+
+class Limits(NamedTuple):
+    """What a handle asks of kernels. XLA serves a call that no kernel may take.
+
+    Attributes:
+      kernel: the only kernel to consider, even if `auto` would not choose it.
+      workspace: the most bytes of scratch memory that a kernel may use.
+    """
+
+    kernel: str | None = None
+    workspace: int | None = None
+
+
+NO_LIMITS = Limits()
+_limits = jax.make_user_context(NO_LIMITS)
+
+
+def current_limits() -> Limits:
+    return _limits.value
+
+
+def within(limits: Limits) -> AbstractContextManager[None]:
+    return _limits(limits)
