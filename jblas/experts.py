@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jblas.arguments import check_is_array, letter
-from jblas.matmul import Activation, _apply, _gemm_call, _matrix
+from jblas.arguments import check_is_array
+from jblas.matmul import Activation, apply_epilogue, gemm_call, stored_matrix
 from jblas.mx.array import MXArray
 from jblas.primitives.grouped import MOST_ROWS, GroupedGemm, group_offsets
 from jblas.primitives.precision import PrecisionLike, precision_level
@@ -48,11 +48,12 @@ def grouped_gemm(
     check_is_array(_ROUTINE, "group_sizes", group_sizes)
     if isinstance(group_sizes, np.ndarray) and np.ndim(a) >= 2:
         _check_sizes(group_sizes, np.shape(a)[-2])
-    letter(_ROUTINE, "trans_b", trans_b, "NTC")
-    b, trans_b = _matrix("b", b, trans_b)
+    b, trans_b = stored_matrix(_ROUTINE, "b", b, trans_b)
     flags = trans_b, precision_level(_ROUTINE, precision), np.ndim(bias) > 1
     operands = a, b, group_sizes
-    result = _apply(_ROUTINE, _call, flags, operands, None, 1, 1, bias, activation, out_dtype)
+    result = apply_epilogue(
+        _ROUTINE, _call, flags, operands, None, 1, 1, bias, activation, out_dtype
+    )
     if not callable(activation):
         return result
     m = result.shape[-2]
@@ -80,7 +81,7 @@ def _call(
 ) -> GroupedGemm:
     if a.ndim >= 2 and isinstance(a.shape[-2], int) and a.shape[-2] > MOST_ROWS:
         raise ValueError(f"{_ROUTINE}: a can have {MOST_ROWS} rows at most, got {a.shape[-2]}")
-    typed = _gemm_call(a, b, "N", trans_b, precision)
+    typed = gemm_call(a, b, "N", trans_b, precision, _ROUTINE)
     a, b = typed.operands["a"], typed.operands["b"]
     return GroupedGemm(
         a=a,

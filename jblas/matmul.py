@@ -66,10 +66,12 @@ def gemm(
       precision: None for the full accuracy of the dtype. "tf32", "bf16x3", "bf16" and JAX's
         precision values permit less.
     """
-    a, trans_a = _matrix("a", a, trans_a)
-    b, trans_b = _matrix("b", b, trans_b)
+    a, trans_a = stored_matrix("gemm", "a", a, trans_a)
+    b, trans_b = stored_matrix("gemm", "b", b, trans_b)
     flags = trans_a, trans_b, precision_level("gemm", precision)
-    return _apply("gemm", _gemm_call, flags, (a, b), c, alpha, beta, bias, activation, out_dtype)
+    return apply_epilogue(
+        "gemm", gemm_call, flags, (a, b), c, alpha, beta, bias, activation, out_dtype
+    )
 
 
 def epilogue(
@@ -87,7 +89,7 @@ def epilogue(
     This is the last step of `gemm`, and the other arguments are as there.
     """
     check_is_array("epilogue", "raw", raw)
-    return _apply(
+    return apply_epilogue(
         "epilogue", _epilogue_call, (), (raw,), c, alpha, beta, bias, activation, out_dtype
     )
 
@@ -99,30 +101,33 @@ def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
     return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 
-def _matrix(name: str, x: Any, trans: str) -> tuple[Any, str]:
-    trans = letter("gemm", f"trans_{name}", trans, "NTC")
+def stored_matrix(routine: str, name: str, x: Any, trans: str) -> tuple[Any, str]:
+    """Returns an operand as it lies in memory, and the flag that then applies to it."""
+    trans = letter(routine, f"trans_{name}", trans, "NTC")
     if not isinstance(x, MXArray):
-        check_is_array("gemm", name, x)
+        check_is_array(routine, name, x)
         return x, trans
     storage, transposed = x.as_stored()
     return storage, "T" if transposed == (trans == "N") else "N"
 
 
-def _gemm_call(a: Any, b: Any, trans_a: str, trans_b: str, precision: str) -> Gemm:
+def gemm_call(
+    a: Any, b: Any, trans_a: str, trans_b: str, precision: str, routine: str = "gemm"
+) -> Gemm:
     """Returns the plain product, with its natural result type."""
     matrices = {"a": a, "b": b}
     for name, x in matrices.items():
         if not isinstance(x, BlockScaled):
-            check_dtype("gemm", name, x)
+            check_dtype(routine, name, x)
         elif x.matrix_axis < -2:
             raise ValueError(
-                f"gemm: {name} of shape {x.shape} has its MX blocks along batch axis {x.axis}; "
-                "quantise it along one of its last two axes"
+                f"{routine}: {name} of shape {x.shape} has its MX blocks along batch axis "
+                f"{x.axis}; quantise it along one of its last two axes"
             )
     dtype = INT32 if a.dtype == b.dtype == INT8 else promote(a, b)
     if dtype not in FLOAT_DTYPES and not a.dtype == b.dtype == INT8:
         raise TypeError(
-            f"gemm: a and b must be floating, or both int8, got {a.dtype} and {b.dtype}"
+            f"{routine}: a and b must be floating, or both int8, got {a.dtype} and {b.dtype}"
         )
 
     def typed(x: Any) -> Any:
@@ -148,7 +153,7 @@ def _epilogue_call(raw: Array) -> Epilogue:
     return Epilogue(raw=raw.astype(dtype), out_dtype=dtype)
 
 
-def _apply(
+def apply_epilogue(
     routine: str,
     make_call: Callable[..., WithEpilogue],
     flags: tuple[Any, ...],
@@ -160,6 +165,7 @@ def _apply(
     activation: Activation,
     out_dtype: DTypeLike | None,
 ) -> Array:
+    """Runs `make_call(*matrices, *flags)` under `jit`, with the epilogue's terms added."""
     terms = {}
     for name, x in (("alpha", alpha), ("c", c), ("beta", beta), ("bias", bias)):
         is_default_factor = name in ("alpha", "beta") and type(x) is int and x == 1
