@@ -162,7 +162,7 @@ class Form:
     def __repr__(self) -> str:
         call = self.flags
         flags = [f.name for f in dataclasses.fields(call) if f.metadata.get("static")]
-        flags = [name for name in flags if getattr(call, name) != NO_LIMITS]
+        flags = [name for name in flags if name != "limits" or call.limits != NO_LIMITS]
         return f"({', '.join([*call.operands, *(f'{n}={getattr(call, n)}' for n in flags)])})"
 
 
