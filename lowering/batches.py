@@ -19,11 +19,24 @@ def fold_batch(call: C) -> C:
     No data moves. The result differs from that of `call` by a reshape.
     """
     if isinstance(call, Gemm):
+        if (rows := _columns_as_rows(call)) and (stacked := _stack(rows, "a")) is not rows:
+            return stacked  # type: ignore[return-value]
         has_blocks_down = isinstance(call.a, BlockScaled) and call.a.matrix_axis != -1
         return call if call.trans_a != "N" or has_blocks_down else _stack(call, "a")
     if isinstance(call, OnVectors) and call.layout != "nr":
         return _stack(call, "x", layout="rn")
     return call
+
+
+def _columns_as_rows(call: Gemm) -> Gemm | None:
+    """Returns the transpose of a batch of products with one column, as `vmap(W @ x)` makes."""
+    m, n, _ = call.mnk
+    has_blocks_across = isinstance(call.b, BlockScaled) and call.b.matrix_axis != call.k_axes[1]
+    is_conjugated = "C" in (call.trans_a, call.trans_b)
+    if n != 1 or m == 1 or call.bias is not None or has_blocks_across or is_conjugated:
+        return None
+    row, c = jax.tree.map(lambda x: x.reshape(*x.shape[:-2], 1, -1), (call.b, call.c))
+    return call.replace(a=row, b=call.a, c=c, trans_a="N", trans_b="TN"[call.trans_a == "T"])
 
 
 def _stack(call: C, rows: str, **flags: Any) -> C:

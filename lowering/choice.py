@@ -14,10 +14,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
+from jblas.lowering import tuning
 from jblas.lowering.batches import fold_batch
 from jblas.lowering.kernel import Kernel, Target
+from jblas.lowering.limits import outside_limits
 from jblas.primitives.mx.storage import BlockScaled
 from jblas.primitives.routine import PRIMITIVES, Call, Form, lower_with
+from jblas.primitives.settings import within
 from jblas.primitives.signature import mesh_of
 
 REFERENCE = "xla"
@@ -70,44 +73,75 @@ def _load(module: str) -> dict[str, list[Kernel]] | str:
         return f"{module} cannot be loaded: {error}"
 
 
-def candidates(family: str, platform: str, backend: str) -> list[Kernel] | str:
-    """Returns a backend's kernels for a family of routines, or why it has none."""
+def kernels_by_family(platform: str, backend: str) -> dict[str, list[Kernel]] | str:
+    """Returns all of a backend's kernels, or why it has none."""
     module = _KERNEL_MODULES.get((platform, backend))
     if module is None:
         return f"it does not run on the {platform} platform"
-    kernels = _load(module)
-    if isinstance(kernels, str):
-        return kernels
-    found = [kernel for kernel in kernels.get(family, []) if kernel.backend == backend]
-    return found or "it has no kernel for this routine"
+    families = _load(module)
+    if isinstance(families, str):
+        return families
+    return {
+        name: [k for k in kernels if k.backend == backend] for name, kernels in families.items()
+    }
+
+
+def candidates(family: str, platform: str, backend: str) -> list[Kernel] | str:
+    """Returns a backend's kernels for a family of routines, or why it has none."""
+    families = kernels_by_family(platform, backend)
+    if isinstance(families, str):
+        return families
+    return families.get(family) or "it has no kernel for this routine"
 
 
 def _choose(
     call: Call, target: Target, obstacle: str | None
 ) -> tuple[Kernel | None, dict[str, str]]:
     """Returns the kernel, or None for the reference, and the reasons of those passed over."""
-    if call.backend == REFERENCE:
+    if REFERENCE in (call.backend, call.limits.kernel):
         return None, {}
-    auto = call.backend == "auto"
+    auto, is_pinned = call.backend == "auto", call.limits.kernel is not None
     backend = kernel_backend(target.platform) if auto else call.backend
+    needs_table = auto and backend == "pallas" and (target.platform, backend) in _KERNEL_MODULES
+    winners = _winners(call, target) if needs_table and not (obstacle or is_pinned) else None
+    obstacle = winners if isinstance(winners, str) else obstacle
     kernels = obstacle or candidates(call.family or "", target.platform, backend)
     declined = {backend: kernels} if isinstance(kernels, str) else {}
-    able = []
-    for kernel in [] if isinstance(kernels, str) else kernels:
+    kernels = [] if isinstance(kernels, str) else kernels
+    if winners:
+        by_name = {kernel.name: kernel for kernel in kernels}
+        kernels = [by_name[name] for name in winners if name in by_name]
+
+    able, is_limited = [], False
+    for kernel in kernels:
         reason = kernel.declines(call, target)
         if reason is None:
+            reason = outside_limits(kernel, call, target)
+            is_limited |= reason is not None
+        if reason is None and not is_pinned:
             able.append(kernel)
             reason = kernel.declines_auto(call, target)
         if reason is None:
             return kernel, declined
         declined[kernel.name] = reason
-    if auto:
-        return None, declined
-    if able:
+    if able and not auto:
         del declined[able[0].name]
         return able[0], declined
+    if auto or is_limited or is_pinned or call.falls_back or call.family == "map":
+        return None, declined
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in declined.items())
     raise NotImplementedError(f"backend {backend!r} cannot run {_describe(call)}{reasons}")
+
+
+def _winners(call: Call, target: Target) -> tuple[str, ...] | str:
+    """Returns the kernels that `auto` may run on an accelerator, or why there are none."""
+    table = tuning.table_for(target)
+    if isinstance(table, str):
+        return table
+    winners = table.winners(call)
+    if winners is None:
+        return f"`tune` has timed no call as small as this of the kind {tuning.kind_of(call)!r}"
+    return winners or "in the tuning table, no kernel is both right and faster than XLA for it"
 
 
 def _obstacle(ctx: Any, backend: str) -> str | None:
@@ -138,7 +172,7 @@ def default_target() -> Target:
 
 def kernel_backend(platform: str) -> str:
     """The backend whose kernels run on a platform's own hardware."""
-    return "native" if platform == "cpu" else "pallas"
+    return "native" if (platform, "native") in _KERNEL_MODULES else "pallas"
 
 
 def _target(ctx: Any, platform: str) -> Target:
@@ -160,7 +194,7 @@ def _describe(call: Call) -> str:
         f"{field.name}={getattr(call, field.name)}"
         for field in dataclasses.fields(call)
         if field.metadata.get("static")
-        and field.name != "backend"
+        and field.name not in ("backend", "limits")
         and getattr(call, field.name) != field.default
     ]
     return f"{call.routine}({', '.join(operands + flags)})"
@@ -185,7 +219,13 @@ def _lower(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
         folded = call if obstacle else fold_batch(call)
         kernel, declined = _choose(folded, target, obstacle)
         _record(call, platform, kernel, declined)
-        return jnp.reshape(kernel.run(folded, target), call.shape) if kernel else call.reference()
+        if kernel is None:
+            return call.reference()
+        # A kernel may bind other calls, which choose their own kernels.
+        limits = call.limits._replace(kernel=None)
+        with within(limits):
+            result = kernel.run(folded.replace(limits=limits), target)
+        return result if call.multiple_results else jnp.reshape(result, call.shape)
 
     return lower_with(run, ctx, *values, form=form)
 

@@ -1,16 +1,20 @@
 """Complex products from a kernel that knows only real numbers, on any platform."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
+from jblas.primitives.grouped import Grouped
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
+Matmul = TypeVar("Matmul", bound=Gemm | Grouped)
 
-def from_real_products(call: Gemm, run_real: Callable[[Gemm], Array]) -> Array:
+
+def from_real_products(call: Matmul, run_real: Callable[[Matmul], Array]) -> Array:
     """Computes any call with `run_real`, which never sees a complex number.
 
     A real call goes to it whole. Any other takes one raw product for each pair of real or
@@ -19,13 +23,12 @@ def from_real_products(call: Gemm, run_real: Callable[[Gemm], Array]) -> Array:
     """
     if not is_complex(call.epilogue_dtype):
         return run_real(call)
-    real = call.replace(
-        trans_a=call.trans_a.replace("C", "T"), trans_b=call.trans_b.replace("C", "T")
-    )
+    flags = {name: getattr(call, name, "N") for name in ("trans_a", "trans_b")}
+    real = call.replace(**{name: "T" for name, flag in flags.items() if flag == "C"})
     products = [
         run_real(real.replace(a=a, b=b).without_epilogue())
-        for a in _parts(call.a, call.trans_a)
-        for b in _parts(call.b, call.trans_b)
+        for a in _parts(call.a, flags["trans_a"])
+        for b in _parts(call.b, flags["trans_b"])
     ]
     if len(products) == 4:
         real_real, real_imag, imag_real, imag_imag = products

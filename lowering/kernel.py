@@ -21,44 +21,25 @@ class Target:
     device_kind: str | None = None
 
 
-def only_where_verified(*device_kinds: str) -> Callable[[Any, Target], str | None]:
-    """Returns a `declines_auto` for an accelerator kernel, since a faulty one can hang the card.
-
-    Args:
-      device_kinds: those on which `python -m jblas check` has passed.
-    """
-
-    def declines_auto(_: Any, target: Target) -> str | None:
-        if target.device_kind in device_kinds:
-            return None
-        return (
-            f"it has not been verified on {target.device_kind or 'this device'}; run "
-            "`python -m jblas check` there, then select it with use_backend('pallas')"
-        )
-
-    return declines_auto
-
-
-_UNVERIFIED = only_where_verified()
-
-
 @dataclasses.dataclass(frozen=True)
 class Kernel(Generic[C]):
     """One way to compute a routine on one device. It sees static shapes with no empty axis.
 
     Attributes:
-      name: how `explain` and `check` refer to it.
+      name: how `explain`, `check` and tuning tables refer to it.
       backend: the name under which `use_backend` selects it.
       run: traces the computation.
       declines: returns why it cannot compute a call, or None if it can.
-      declines_auto: returns why `auto` should not use it for a call that it can compute.
+      declines_auto: returns why `auto` should not use it for a call that it can compute. A named
+        backend prefers a kernel that has no such reason. On an accelerator, `auto` also needs the
+        kernel to have won in the device's tuning table.
     """
 
     name: str
     backend: str
     run: Callable[[C, Target], Array]
     declines: Callable[[C, Target], str | None]
-    declines_auto: Callable[[C, Target], str | None] = _UNVERIFIED
+    declines_auto: Callable[[C, Target], str | None] = lambda call, target: None
 
 
 def result_type(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

@@ -149,3 +149,14 @@ def test_64_bits_enabled_only_inside_jit(backend):
     product, total = f(X)
     assert_allclose(product, 2.0**-30, rtol=1e-3)
     assert_allclose(total, 2.0**-32, rtol=1e-3)
+
+
+@pytest.mark.parametrize("trans", ["N", "T"])
+def test_vmap_over_columns_is_one_product(trans):
+    rng = np.random.default_rng(0)
+    w = mx.quantize(rng.standard_normal((64, 64), np.float32), "mxfp4")
+    x, c = rng.standard_normal((2, 100, 64, 1), np.float32)
+    layer = jax.vmap(lambda x, c: jblas.gemm(w, x, c, beta=2.0, trans_a=trans))
+    assert kernels(layer, x, c) == ["blocked"]
+    dense = np.asarray(mx.dequantize(w), float)
+    assert_allclose(layer(x, c), (dense if trans == "N" else dense.T) @ x + 2 * c, atol=1e-4)

@@ -15,12 +15,19 @@ from jblas.primitives.mx.storage import BlockScaled
 _SMALL_VMEM_KINDS = ("TPU v2", "TPU v3", "TPU v4", "TPU v4 lite")
 
 
+def lacks_decoder(call: Gemm, _: Target) -> str | None:
+    for x in call.mx_operands:
+        if x.format.name not in ("mxfp4", "mxfp8_e4m3", "mxfp8_e5m2"):
+            return f"it has no decoder for {x.format}"
+    return None
+
+
 def declines(call: Gemm, target: Target) -> str | None:
     if call.epilogue_dtype in (F64, C128):
         return f"a TPU kernel has no 64-bit arithmetic, and this call is {call.epilogue_dtype}"
     if target.device_kind in _SMALL_VMEM_KINDS:
         return f"it needs {VMEM_BUDGET >> 20} MiB of VMEM, and a {target.device_kind} has 16 MiB"
-    return None
+    return lacks_decoder(call, target)
 
 
 def run(

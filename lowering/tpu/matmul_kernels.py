@@ -17,7 +17,7 @@ MATMUL_KERNELS: dict[str, list[Kernel]] = {
             name="tpu_matmul_interpreted",
             backend="interpret",
             run=functools.partial(gemm.run, interpret=True),
-            declines=lambda call, target: None,
+            declines=gemm.lacks_decoder,
             declines_auto=lambda call, target: "the interpreter is for checking, and slow",
         ),
     ]

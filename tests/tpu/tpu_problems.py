@@ -4,7 +4,6 @@ import itertools
 
 from jblas.check.problem import Problem
 from jblas.lowering.tpu.tiles import FEW_COLUMNS, FEW_ROWS, MANY_ROWS
-from jblas.primitives.mx.formats import FORMATS
 
 # Device kind, and cores for each device.
 CHIPS = {
@@ -25,7 +24,9 @@ def _ragged(*args, **options):
 def _mx_layouts():
     """Each format on each side, with its blocks along either stored axis and either role."""
     dense = itertools.cycle(("bfloat16", "float32", "bfloat16"))
-    for name, axis, trans in itertools.product(FORMATS, ("", "/free"), ("NN", "TT")):
+    for name, axis, trans in itertools.product(
+        ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp4"), ("", "/free"), ("NN", "TT")
+    ):
         yield _ragged(next(dense), name + axis, trans, out="float32", special="zeros")
     formats = itertools.cycle(("mxfp4", "mxfp8_e4m3", "mxfp4", "mxfp8_e5m2"))
     for trans, axis in itertools.product(("NN", "TT"), ("", "/free")):
