@@ -1,6 +1,7 @@
 """A differentiable BLAS for JAX."""
 
 from jblas import mx
+from jblas.experts import grouped_gemm
 from jblas.explanation import explain
 from jblas.extensions import dgmm, geam, tpttr, trttp
 from jblas.level1 import (
@@ -66,6 +67,7 @@ __all__ = [
     "gemv",
     "ger",
     "gerc",
+    "grouped_gemm",
     "hbmv",
     "hemm",
     "hemv",
