@@ -55,7 +55,7 @@ class Gemm(WithEpilogue):
     @property
     def factor_dtype(self) -> np.dtype:
         """The narrowest type that holds the entries of both operands, at ordinary MX scales."""
-        types = {BF16 if isinstance(x, BlockScaled) else x.dtype for x in (self.a, self.b)}
+        types = {_entry_dtype(x) for x in (self.a, self.b)}
         if len(types) == 1:
             return types.pop()
         wider = types - {INT8, E4M3, E5M2} or {BF16}
@@ -150,6 +150,12 @@ class Gemm(WithEpilogue):
             backend=self.backend,
         ).bind()
         return jnp.conj(result) if own_flag == "C" else result
+
+
+def _entry_dtype(x: Matrix) -> np.dtype:
+    if not isinstance(x, BlockScaled):
+        return x.dtype
+    return F32 if x.format.scale_format else BF16
 
 
 def _other_axis(axis: int) -> int:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -221,6 +221,11 @@ def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:
     target = x.ndim + core_axis
     groups = [[] if axis in batch_axes else [axis] for axis in range(x.ndim)]
     groups[target] = [*batch_axes, target]
+    return regroup(x, groups)
+
+
+def regroup(x: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """Returns `x` with one axis for each group of its axes, which has their sharding."""
     sharding = jax.typeof(x).sharding
     spec = [tuple(jax.tree.leaves([sharding.spec[i] for i in group])) or None for group in groups]
     x = x.transpose([axis for group in groups for axis in group])

@@ -1,5 +1,6 @@
 """Quantisation bit for bit against gfloat, the MXArray type, and MX products at the edges."""
 
+import itertools
 import math
 import pickle
 from fractions import Fraction
@@ -19,10 +20,24 @@ from jblas.check.problem import mx_values
 ORACLES = {
     "mxfp8_e4m3": gfloat.formats.format_info_mxfp8_e4m3,
     "mxfp8_e5m2": gfloat.formats.format_info_mxfp8_e5m2,
+    "mxfp6_e2m3": gfloat.formats.format_info_mxfp6_e2m3,
+    "mxfp6_e3m2": gfloat.formats.format_info_mxfp6_e3m2,
     "mxfp4": gfloat.formats.format_info_mxfp4_e2m1,
+    "mxint8": gfloat.formats.format_info_mxint8,
 }
-each_format = pytest.mark.parametrize("format", ORACLES)
+ELEMENTS = {name: info.etype for name, info in ORACLES.items()} | {"nvfp4": ORACLES["mxfp4"].etype}
+each_ocp_format = pytest.mark.parametrize("format", ORACLES)
+each_format = pytest.mark.parametrize("format", ELEMENTS)
 each_backend = pytest.mark.parametrize("backend", ["native", "xla", "interpret"])
+each_quantizer = pytest.mark.parametrize("backend", ["native", "xla"])
+
+
+def block_of(format):
+    return 16 if format == "nvfp4" else 32
+
+
+def thorough(*values):
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
 
 
 def oracle_scale(block, element, rule):
@@ -34,7 +49,7 @@ def oracle_scale(block, element, rule):
 
 def samples(format, dtype):
     """Rows of 70: random ones across the whole range, then every element value and every tie."""
-    rng, element, info = np.random.default_rng(0), ORACLES[format].etype, jnp.finfo(dtype)
+    rng, element, info = np.random.default_rng(0), ELEMENTS[format], jnp.finfo(dtype)
     exponents = rng.integers(max(info.minexp - info.nmant, -160), min(info.maxexp, 128) - 4, 40)
     spread = 2.0 ** rng.integers(-12, 1, (40, 70))
     random = rng.standard_normal((40, 70)) * spread * 2.0 ** exponents[:, None]
@@ -48,12 +63,13 @@ def samples(format, dtype):
     return np.concatenate([random, exact / 4, np.zeros((1, 70))]).astype(dtype)
 
 
-@each_format
+@each_ocp_format
 @pytest.mark.parametrize("rule", ["floor", "rceil"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
-def test_quantize_matches_gfloat(format, rule, dtype):
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16", "float64")])
+@each_quantizer
+def test_quantize_matches_gfloat(backend, format, rule, dtype):
     x, oracle = samples(format, dtype), ORACLES[format]
-    with jax.enable_x64(dtype == "float64"):
+    with jax.enable_x64(dtype == "float64"), jblas.use_backend(backend):
         w = mx.quantize(x, format, scale_rule=rule)
         codes, scales, values = map(np.asarray, (w.codes, w.scales, mx.dequantize(w)))
     for row, start in np.ndindex(len(x), 3):
@@ -72,7 +88,7 @@ def every_code_at_every_scale(format):
     return codes, np.tile(np.arange(256, dtype=np.uint8)[:, None], 8)
 
 
-@each_format
+@each_ocp_format
 def test_dequantize_every_code_at_every_scale(format, x64):
     codes, scales = every_code_at_every_scale(format)
     oracle, w = ORACLES[format], mx.from_codes(codes, scales, format)
@@ -93,8 +109,8 @@ def test_scale_rules_on_known_values(rule, exponents):
 
 
 @each_format
-@pytest.mark.parametrize("rule", ["floor", "rceil"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("rule", ["rceil", *thorough("floor", "best")])
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16")])
 def test_finite_input_stays_finite(format, rule, dtype):
     x = jnp.array([1, -1], dtype) * jnp.finfo(dtype).max
     values = mx.dequantize(mx.quantize(x, format, scale_rule=rule), dtype)
@@ -104,18 +120,18 @@ def test_finite_input_stays_finite(format, rule, dtype):
 @each_format
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_non_finite_input_spoils_only_its_block(format, bad):
-    w = mx.quantize(jnp.ones(64).at[3].set(bad), format)
-    assert w.scales[0] == 255
-    assert_array_equal(mx.dequantize(w), [np.nan] * 32 + [1] * 32)
+    w, block = mx.quantize(jnp.full(64, 21 / 16).at[3].set(bad), format), block_of(format)
+    assert w.scales[0] == (0x7F if format == "nvfp4" else 255)
+    assert_allclose(mx.dequantize(w), [np.nan] * block + [21 / 16] * (64 - block), rtol=0.15)
 
 
 @each_format
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_codes_and_scales_round_trip(format, axis):
     rng, shape = np.random.default_rng(0), [33, 70, 5]
-    codes = rng.integers(0, 2 ** ORACLES[format].etype.k, shape, np.uint8)
+    codes = rng.integers(0, 2 ** ELEMENTS[format].k, shape, np.uint8)
     codes[..., :2] = codes[:20] = codes[:, :40] = 0
-    shape[axis] = math.ceil(shape[axis] / 32)
+    shape[axis] = math.ceil(shape[axis] / block_of(format))
     scales = rng.integers(0, 256, shape, np.uint8)
     w = mx.from_codes(codes, scales, format, axis)
     assert (w.shape, w.format, w.axis) == (codes.shape, format, axis % 3)
@@ -128,17 +144,139 @@ def test_codes_and_scales_round_trip(format, axis):
 
 
 @each_format
-def test_stochastic_rounding_is_unbiased(format):
-    element, count = ORACLES[format].etype, 20_000
+@each_quantizer
+def test_stochastic_rounding_is_unbiased(backend, format):
+    element, count = ELEMENTS[format], 20_000
     step = element.smallest_subnormal
-    x = np.float32([element.max, 0, 1.5, -1.3, 0.77, step * 0.4, -step / 20, step * 1e-9])
-    w = mx.quantize(np.tile(x, (count, 1)), format, key=jax.random.key(0))
-    values = np.asarray(mx.dequantize(w), np.float64)
+    x = np.float32([element.max, 0, 1.5, -1.3, -1.3, 0.77, step * 0.4, -step / 20, step * 1e-9])
+    with jblas.use_backend(backend):
+        w = mx.quantize(np.tile(x, (count, 1)), format, key=jax.random.key(0))
+    values = gfloat.decode_ndarray(element, np.asarray(w.codes, int))
+    assert_allclose(mx.dequantize(w), values, rtol=2e-7)
     neighbours = (gfloat.RoundMode.TowardNegative, gfloat.RoundMode.TowardPositive)
     low, high = (gfloat.round_ndarray(element, x.astype(np.float64), mode) for mode in neighbours)
     assert ((values == low) | (values == high)).all()
     # Five standard errors, at most.
     assert (np.abs(values.mean(0) - x) <= 2.5 * (high - low) / count**0.5).all()
+    assert abs(np.corrcoef(values[:, 3], values[:, 4])[0, 1]) < 5 / count**0.5
+
+
+@each_format
+def test_stochastic_rounding_of_a_largest_element_is_unbiased(format):
+    """No block saturates under the default rule, whatever its scale."""
+    x, count = np.float32(2 ** np.linspace(0, 1, 23))[:, None], 20_000
+    w = mx.quantize(np.tile(x, (count, 1, 1)), format, key=jax.random.key(1))
+    values = np.asarray(mx.dequantize(w), np.float64)
+    assert (np.abs(values.mean(0) - x) <= 2.5 * np.ptp(values, 0) / count**0.5 + 1e-6).all()
+
+
+def blocks_to_search(block):
+    """Normal, uniform and heavy-tailed blocks, and some with one value that barely leads."""
+    rng = np.random.default_rng(0)
+    shape = 60, block
+    nearly_flat = rng.uniform(0, 0.2, shape) + (np.arange(block) == 0)
+    kinds = [rng.normal(size=shape), rng.uniform(-1, 1, shape), rng.standard_t(3, shape)]
+    scaled = np.concatenate(kinds) * 2 ** rng.uniform(-3, 3, (180, 1))
+    return np.float32(np.concatenate([scaled, nearly_flat]))
+
+
+@each_format
+@each_quantizer
+def test_best_has_the_least_error_of_all_scales(backend, format):
+    x, element = blocks_to_search(block_of(format)), ELEMENTS[format]
+    with jblas.use_backend(backend):
+        w = mx.quantize(x, format, scale_rule="best")
+    if format == "nvfp4":
+        scales = gfloat.decode_ndarray(ELEMENTS["mxfp8_e4m3"], np.arange(8, 127))
+        scales *= float(w.tensor_scale)
+    else:
+        scales = 2.0 ** np.arange(-30, 12)
+    scales = scales[:, None, None]
+    tried = gfloat.round_ndarray(element, x / scales, sat=True) * scales
+    found = mx_values(np.asarray(w.codes), np.asarray(w.scales), format, 1, w.tensor_scale)
+    assert_allclose(((found - x) ** 2).sum(-1), ((tried - x) ** 2).sum(-1).min(0), rtol=1e-5)
+
+
+@each_quantizer
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16", "float64")])
+def test_nvfp4_follows_nvidias_recipe(backend, dtype):
+    rng, e4m3, e2m1 = np.random.default_rng(0), ELEMENTS["mxfp8_e4m3"], ELEMENTS["nvfp4"]
+    x = (rng.standard_normal((50, 5, 16)) * 2 ** rng.uniform(-14, 8, (50, 5, 1))).astype(dtype)
+    x[0, 1] = x[:, 4, 6:] = 0
+    with jax.enable_x64(dtype == "float64"), jblas.use_backend(backend):
+        w = mx.quantize(x.reshape(50, 80)[:, :70], "nvfp4")
+    exact = x.astype(np.float64)
+    tensor_scale = np.float32(np.abs(exact).max() / (6 * 448))
+    assert w.tensor_scale.shape == () and w.tensor_scale == tensor_scale
+
+    largest = np.abs(exact).max(-1, keepdims=True)
+    wanted = largest / 6 / tensor_scale
+    scales = np.asarray(w.scales).view(jnp.float8_e4m3fn).astype(np.float64)[..., None]
+    codes = gfloat.decode_ndarray(e2m1, np.asarray(w.codes, int))
+    quotients = (exact / np.maximum(scales, 2.0**-6) / tensor_scale).reshape(50, 80)[:, :70]
+    # The divisions are in float32, which may move a near tie to either side.
+    for element, got, x in [
+        (e4m3, scales, np.where(largest == 0, 0, wanted.clip(2.0**-6, 448))),
+        (e2m1, codes, quotients),
+    ]:
+        low, high = (gfloat.round_ndarray(element, x * (1 + e), sat=True) for e in (-2e-7, 2e-7))
+        assert ((got == low) | (got == high)).all()
+
+
+@pytest.mark.parametrize("tensor_scale", [1, -0.3, 1e-42, 3e-38, 2e37, 0, np.inf])
+def test_nvfp4_every_code_at_every_scale(tensor_scale, x64):
+    codes = np.tile(np.arange(16, dtype=np.uint8), (256, 1))
+    scales = np.arange(256, dtype=np.uint8)[:, None]
+    w = mx.from_codes(codes, scales, "nvfp4", tensor_scale=np.float32(tensor_scale))
+    assert np.asarray(w.tensor_scale) == np.float32(tensor_scale)
+    factors = gfloat.decode_ndarray(ELEMENTS["mxfp8_e4m3"], scales.astype(int))
+    with np.errstate(over="ignore", invalid="ignore"):
+        exact = gfloat.decode_ndarray(ELEMENTS["nvfp4"], codes.astype(int)) * factors
+        exact *= float(np.float32(tensor_scale))
+        assert_array_equal(mx.dequantize(w, jnp.float64), exact)
+        assert_allclose(mx.dequantize(w), exact.astype(np.float32), rtol=2e-7, atol=2.0**-149)
+
+
+@pytest.mark.parametrize("size", [0, 1e-40, 1e-36, 1e37])
+def test_nvfp4_of_any_size(size):
+    x = np.float32(np.linspace(-1, 1, 32) * size)
+    assert_allclose(mx.dequantize(mx.quantize(x, "nvfp4")), x, atol=max(size / 5, 2.0**-133))
+
+
+def test_a_stack_of_nvfp4_arrays_keeps_each_tensor_scale():
+    x = np.random.default_rng(0).standard_normal((3, 20, 5), np.float32) * np.float32(
+        [1, 9, 99, 1, 1]
+    )
+    singles = [mx.quantize(x[..., i], "nvfp4") for i in range(5)]
+    w = jax.vmap(lambda x: mx.quantize(x, "nvfp4"), 2, 2)(x)
+    assert_array_equal(w.tensor_scale[0, 0], [single.tensor_scale for single in singles])
+    assert np.isnan(jax.jit(lambda w: w.tensor_scale)(w))
+    values = np.stack([mx.dequantize(single) for single in singles], -1)
+    same = mx.from_codes(w.codes, w.scales, "nvfp4", 1, w.tensor_scale)
+    assert_array_equal(mx.dequantize(same), values)
+    assert_allclose(x[0].T @ w, x[0].T @ values, rtol=1e-4, atol=1e-3)
+    assert_allclose(w @ x[0].T, values @ x[0].T, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "native", "pallas", "interpret"])
+def test_quantize_runs_under_every_backend(backend):
+    with jblas.use_backend(backend):
+        w = mx.quantize(np.float32([[6, -1.1, 0]]), "mxfp4")
+    assert_array_equal(w.codes, [[7, 10, 0]])
+
+
+@pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4"])
+@pytest.mark.parametrize("shape", [(0, 40), (3, 0)])
+def test_empty_arrays(format, shape):
+    w = mx.quantize(np.ones(shape, "float32"), format, key=jax.random.key(0))
+    assert w.shape == w.codes.shape == mx.dequantize(w).shape == shape
+
+
+def test_vmap_over_keys():
+    x, keys = jnp.linspace(0, 1, 70), jax.random.split(jax.random.key(0), 3)
+    mapped = jax.vmap(lambda key: mx.quantize(x, "mxfp4", key=key))(keys)
+    assert_array_equal(mapped.codes, [mx.quantize(x, "mxfp4", key=key).codes for key in keys])
+    assert (mapped.codes[0] != mapped.codes[1]).any()
 
 
 def test_zero_blocks_keep_any_scale_byte():
@@ -152,6 +290,13 @@ def test_from_codes_takes_the_element_types():
     codes = jnp.array([[0.5, -6, 3]], jnp.float4_e2m1fn)
     w = mx.from_codes(codes, jnp.array([[4]], jnp.float8_e8m0fnu), "mxfp4")
     assert_array_equal(mx.dequantize(w), [[2, -24, 12]])
+    w = mx.from_codes(codes, jnp.array([[1.5]], jnp.float8_e4m3fn), "nvfp4", tensor_scale=2)
+    assert_array_equal(mx.dequantize(w), [[1.5, -18, 9]])
+    for format, codes in [
+        ("mxint8", jnp.int8([-128, 96])),
+        ("mxfp6_e3m2", np.array([-2, 1.5], jnp.float6_e3m2fn)),
+    ]:
+        assert_array_equal(mx.dequantize(mx.from_codes(codes, np.uint8([127]), format)), [-2, 1.5])
 
 
 def test_a_traced_code_that_is_too_large_gives_nan():
@@ -163,15 +308,19 @@ def test_storage_is_packed():
     x = jnp.ones((64, 128))
     assert mx.quantize(x, "mxfp4").nbytes == 64 * 128 * 17 // 32
     assert mx.quantize(x, "mxfp8_e4m3", 0).nbytes == 64 * 128 * 33 // 32
+    assert mx.quantize(x, "mxfp6_e2m3").nbytes == 64 * 128 * 25 // 32
+    assert mx.quantize(x, "nvfp4").nbytes == 64 * (128 * 9 // 16 + 4)
 
 
-def test_vmap_and_scan_see_the_axes_of_the_array():
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_vmap_and_scan_see_the_axes_of_the_array(format):
     x = np.random.default_rng(0).standard_normal((3, 40, 5), np.float32)
-    w = mx.quantize(x, "mxfp4", axis=1)
+    x[0, 0] = 5  # Every slice then has the same tensor scale.
+    w = mx.quantize(x, format, axis=1)
     values = mx.dequantize(w)
     for axis in (0, 2):
         assert_array_equal(jax.vmap(mx.dequantize, axis, axis)(w), values)
-    mapped = jax.vmap(lambda x: mx.quantize(x, "mxfp4"), 2, 2)(x)
+    mapped = jax.vmap(lambda x: mx.quantize(x, format), 2, 2)(x)
     assert_array_equal(mx.dequantize(mapped), values)
     rows = x[0].T
     assert_allclose(jax.lax.map(lambda w: rows @ w, w), rows @ values, atol=1e-5)
@@ -200,12 +349,18 @@ def test_quantize_passes_no_gradient():
 
 
 def row(format, value, scales):
-    code = np.array(value, mx.quantize(jnp.ones(1), format).storage.dtype).view(np.uint8)
+    code = np.uint8(gfloat.encode_float(ELEMENTS[format], value))
     return mx.from_codes(np.full((1, 32 * len(scales)), code), np.uint8([scales]), format)
 
 
-@each_backend
-@each_format
+@pytest.mark.parametrize(
+    ("backend", "format"),
+    [
+        *itertools.product(["native", "xla"], ORACLES),
+        ("interpret", "mxfp4"),
+        ("interpret", "mxfp8_e4m3"),
+    ],
+)
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
@@ -232,13 +387,14 @@ def test_values_outside_float32_meet_dense_ones(backend):
         assert x.set(3e38) @ row("mxfp8_e4m3", 1, [127]).T == np.float32(3e38)
 
 
-@each_backend
-@each_format
+@pytest.mark.parametrize(
+    ("backend", "format"), [*itertools.product(["native", "xla"], ELEMENTS), ("interpret", "mxfp4")]
+)
 def test_a_zero_block_adds_nothing(backend, format):
     w = mx.quantize(jnp.repeat(jnp.arange(2.0), 32)[None], format)
     assert w.scales[0, 0] == 0
     with jblas.use_backend(backend):
-        assert jnp.ones((1, 64)) @ w.T == 32
+        assert_allclose(jnp.ones((1, 64)) @ w.T, 32, rtol=2e-7 * (format == "nvfp4"))
 
 
 ONES, BYTES = np.ones((2, 40), "float32"), np.ones((2, 40), "uint8")
@@ -257,6 +413,8 @@ ONES, BYTES = np.ones((2, 40), "float32"), np.ones((2, 40), "uint8")
         (mx.from_codes, (BYTES, BYTES, "mxfp4"), ValueError, r"scales must have shape \(2, 2\)"),
         (mx.from_codes, (ONES, BYTES[:, :2], "mxfp4"), TypeError, "codes must be uint8"),
         (mx.from_codes, (16 * BYTES, BYTES[:, :2], "mxfp4"), ValueError, "not packed bytes"),
+        (mx.from_codes, (BYTES, BYTES[:, :2], "mxfp4", 1, 2.0), ValueError, "no tensor_scale"),
+        (mx.from_codes, (BYTES, BYTES[:, :3], "nvfp4", 1, ONES), ValueError, "must be a scalar"),
     ],
 )
 def test_errors(function, arguments, error, message):

@@ -51,12 +51,14 @@ def _block_scaled() -> list[Problem]:
         other = "bfloat16" if many == "float32" else "float32"
         problems.append(Problem(few, 203, 333, other, name + axis, trans, "bias", "gelu"))
         problems.append(Problem(136, 200, 300, many, name + axis, trans, special="zeros"))
-    for name, trans in zip(FORMATS, ("NT", "NN", "NT"), strict=True):
+    for name, trans in zip(FORMATS, itertools.cycle(("NT", "NN"))):
         problems.append(Problem(16, 256, 1024, "bfloat16", name, trans, special="nonfinite"))
         problems.append(Problem(70, 40, 100, "float32", name + "/free", trans, special="nonfinite"))
     for special in ("tiny", "huge"):
         problems.append(Problem(9, 70, 200, "float32", "mxfp4", "NT", "bias", special=special))
         problems.append(Problem(40, 70, 200, "mxfp8_e5m2/free", "mxfp8_e4m3", special=special))
+        problems.append(Problem(5, 70, 200, "mxint8", "nvfp4", "NT", special=special))
+        problems.append(Problem(40, 70, 200, "nvfp4/free", "mxfp6_e3m2", special=special))
     return [
         *problems,
         Problem(1, 512, 1024, "bfloat16", "mxfp4", "NT"),
@@ -67,6 +69,8 @@ def _block_scaled() -> list[Problem]:
         Problem(130, 140, 250, "mxfp4", "mxfp4", "NT", out="bfloat16"),
         Problem(130, 140, 250, "mxfp8_e5m2", "mxfp4/free", "TN", "alpha"),
         Problem(4, 140, 250, "mxfp8_e4m3", "mxfp4", "NT"),
+        Problem(70, 50, 100, "nvfp4", "nvfp4/free", "TN", "alpha", batch_a=(2, 1), batch_b=(3,)),
+        Problem(7, 50, 100, "nvfp4", "mxfp6_e2m3", "NT", batch_a=(3,)),
         Problem(150, 3, 250, "mxfp4", "float32", "NN", _EVERYTHING, "silu"),
         Problem(150, 90, 31, "mxfp8_e4m3/free", "float16", "TT"),
         Problem(20, 70, 100, "float64", "mxfp4", "NT"),

@@ -17,7 +17,7 @@ from jblas.check.answer import Answer
 from jblas.lowering.batches import fold_batch
 from jblas.primitives.dtypes import F32, F64
 from jblas.primitives.gemm import Gemm
-from jblas.primitives.mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS
+from jblas.primitives.mx.formats import FORMATS, SCALE_BIAS
 
 ACTIVATIONS_IN_FLOAT64: dict[str | None, Any] = {
     None: lambda x: x,
@@ -28,11 +28,16 @@ ACTIVATIONS_IN_FLOAT64: dict[str | None, Any] = {
 }
 
 
-def mx_values(codes: np.ndarray, scales: np.ndarray, format: str, axis: int) -> np.ndarray:
+def mx_values(
+    codes: np.ndarray, scales: np.ndarray, format: str, axis: int, tensor_scale: Any = None
+) -> np.ndarray:
     """Decodes MX to float64 with NumPy's own types, apart from jblas's decoders."""
-    powers = np.where(scales == NAN_SCALE, np.nan, 2.0 ** (scales.astype(int) - SCALE_BIAS))
-    powers = powers.take(np.arange(codes.shape[axis]) // BLOCK, axis)
-    return codes.view(FORMATS[format].element).astype(np.float64) * powers
+    fmt = FORMATS[format]
+    with np.errstate(invalid="ignore"):
+        factors = scales.view(fmt.scale_dtype).astype(np.float64)
+        factors = factors.take(np.arange(codes.shape[axis]) // fmt.block, axis)
+        elements = codes.view(fmt.element).astype(np.float64) / (64 if fmt.is_integer else 1)
+        return elements * factors * np.float64(1 if tensor_scale is None else tensor_scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,18 +191,23 @@ class Problem:
         codes = rng.integers(fmt.largest_code + 1, size=shape, dtype=np.uint8)
         codes |= rng.integers(2, size=shape, dtype=np.uint8) * np.uint8(fmt.sign_mask)
         blocks = list(shape)
-        blocks[axis] = -(-shape[axis] // BLOCK)
+        blocks[axis] = -(-shape[axis] // fmt.block)
         centre = SCALE_BIAS + exponent - fmt.max_exponent + 131 * extreme
         scales = (centre + rng.integers(-2, 3, size=blocks)).clip(0, 254).astype(np.uint8)
+        tensor_scale = None
+        if fmt.scale_format:
+            scales = rng.integers(fmt.nan_scale, size=blocks, dtype=np.uint8)
+            tensor_scale = np.float32(1.3 * 2.0 ** min(centre - SCALE_BIAS - 7, 127))
         if self.special == "zeros":
             is_zero = rng.random(blocks) < 0.3
             scales[is_zero] = 0
-            codes[is_zero.take(np.arange(shape[axis]) // BLOCK, axis)] = 0
+            codes[is_zero.take(np.arange(shape[axis]) // fmt.block, axis)] = 0
         if poisoned and codes.size:
-            scales.flat[rng.integers(scales.size)] = NAN_SCALE
-            if fmt.bits == 8:
+            scales.flat[rng.integers(scales.size)] = fmt.nan_scale
+            if fmt.bits == 8 and not fmt.is_integer:
                 codes.flat[rng.integers(codes.size, size=2)] = fmt.largest_code + 1, 0xFF
-        return mx.from_codes(codes, scales, kind, axis), mx_values(codes, scales, kind, axis)
+        parts = codes, scales, kind, axis, tensor_scale
+        return mx.from_codes(*parts), mx_values(*parts)
 
 
 def _random(

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 import jblas
 from jblas.mx.placement import on_any_mesh
+from jblas.primitives.mx.formats import MXFormat
 from jblas.primitives.mx.storage import BlockScaled
 
 
@@ -16,7 +17,7 @@ from jblas.primitives.mx.storage import BlockScaled
 class MXArray:
     """A block-scaled array, made by `mx.quantize` or `mx.from_codes`.
 
-    It is a pytree of two uint8 arrays with the axes of the array that it stands for, so `jit`,
+    It is a pytree of arrays with the axes of the array that it stands for, so `jit`,
     `vmap`, `scan` and `device_put` treat it as they would that array. It is frozen: it has no
     gradient.
     """
@@ -59,7 +60,7 @@ class MXArray:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self._storage))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._storage))
 
     @property
     def codes(self) -> Array:
@@ -68,8 +69,23 @@ class MXArray:
 
     @property
     def scales(self) -> Array:
-        """uint8 E8M0 bytes: this array's shape, with one entry for each block along `axis`."""
+        """uint8 scale bytes: this array's shape, with one entry for each block along `axis`."""
         return _scales(self.storage)
+
+    @property
+    def tensor_scale(self) -> Array | None:
+        """The float32 scalar that multiplies every block's scale in "nvfp4", and otherwise None.
+
+        A stack of such arrays, as `vmap` makes, has several. They come as an array that broadcasts
+        against this one, or under `jit`, where the shape cannot depend on them, as NaN.
+        """
+        storage = self.storage
+        if storage.tensor_scale_bits is None:
+            return None
+        with jax.ensure_compile_time_eval():
+            is_shared, scale = _shared_float(storage.tensor_scale_bits)
+        is_scalar = isinstance(is_shared, jax.core.Tracer) or is_shared
+        return scale if is_scalar else storage.tensor_scales
 
     @property
     def mT(self) -> "MXArray":
@@ -95,8 +111,8 @@ class MXArray:
         return f"MXArray(shape={self.shape}, format={self.format!r}, axis={self.axis})"
 
     @staticmethod
-    def _leaves(storage: BlockScaled) -> tuple[Array, Array]:
-        return storage.data, storage.stored_scales
+    def _leaves(storage: BlockScaled) -> tuple[Array | None, ...]:
+        return tuple(getattr(storage, name) for name in _leaf_names(storage.format))
 
     def tree_flatten(self) -> tuple[Any, Any]:
         storage = self.storage
@@ -104,12 +120,27 @@ class MXArray:
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         leaves, static = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, ("data", "stored_scales"))
+        keys = map(jax.tree_util.GetAttrKey, _leaf_names(self._storage.format))
         return list(zip(keys, leaves, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "MXArray":
-        return cls(BlockScaled(*leaves, *static))
+        data, stored_scales, *rest = leaves
+        return cls(BlockScaled(data, stored_scales, *static, *rest))
+
+
+def _leaf_names(fmt: MXFormat) -> tuple[str, ...]:
+    return ("data", "stored_scales", "tensor_scale_bits")[: 3 if fmt.scale_format else 2]
+
+
+@jax.jit
+def _shared_float(bits: Array) -> tuple[Array, Array]:
+    """Returns whether all entries are the same, and their float32 value or else NaN."""
+    if not bits.size:
+        return jnp.array(True), jnp.float32(1)
+    is_shared = bits.min() == bits.max()
+    value = lax.bitcast_convert_type(bits.max(), jnp.float32)
+    return is_shared, jnp.where(is_shared, value, jnp.nan)
 
 
 @jax.jit

@@ -40,7 +40,9 @@ def expander(
             indices = [line]
         sources = [reader.row(first_row + index.min(rows - 1)) for index in indices]
         for source in sources if encoding.blocks_in_rows else ():
-            f.prefetch(source.scales + _PREFETCH_ROWS * reader.scale_stride + first_column // BLOCK)
+            f.prefetch(
+                reader.skip(source, first_column).scales + _PREFETCH_ROWS * reader.scale_stride
+            )
         for offset, count in reader.spans(columns, BLOCK):
             column, values = first_column + offset, []
             for source in sources:

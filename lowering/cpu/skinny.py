@@ -115,8 +115,8 @@ class _Loop:
         parameters = [POINTER, I64, POINTER, I64, I64, *STORED_PARAMETERS, I64, I64, I64, I64]
         self.f = f = Function(machine, name, parameters)
         self._sums, self._sums_stride, self._x, self._x_stride, self.few, *rest = f.arguments
-        self.reader = Reader(f, encoding, Stored(*rest[:4]))
-        self.many, self.ks = Span(*rest[4:6]), Span(*rest[6:])
+        self.reader = Reader(f, encoding, Stored(*rest[:-4]))
+        self.many, self.ks = Span(*rest[-4:-2]), Span(*rest[-2:])
         self.itemsize, self.lanes = dtype.itemsize, machine.vector_bytes // dtype.itemsize
         self.scalar = type_for(dtype)
         self.wide = vector(self.scalar, self.lanes)
@@ -180,8 +180,9 @@ def _add_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int)
     vectors = 1 << (machine.registers // (2 * max(group, 2))).bit_length() - 1
     vectors = BLOCK // lanes if encoding.blocks_in_rows else vectors
     width = vectors * lanes
-    halves_share_bytes = encoding.is_packed and encoding.blocks_in_columns
-    next_block = (HALF_BLOCK if halves_share_bytes else BLOCK) * reader.stride
+    halves_share_bytes = encoding.halves_share_bytes
+    bits = encoding.format.bits if encoding.format and encoding.blocks_in_columns else 8
+    next_block = BLOCK * bits // 8 * reader.stride
     # Two rows a step, 16 apart, read shared bytes once, or keep more additions in flight.
     can_double = halves_share_bytes or group * vectors <= 4
     ways = 2 if group * vectors <= 4 else 1

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 from jax import Array
 
 from jblas.lowering.cpu import batched, machine
 from jblas.lowering.cpu.batched import Task
-from jblas.lowering.cpu.builder import CACHE_LINE, Variable
+from jblas.lowering.cpu.builder import CACHE_LINE, Function
 from jblas.lowering.cpu.finish import Finish, finisher
 from jblas.lowering.cpu.matrices import Encoding, Stored
 from jblas.lowering.cpu.scale_check import extreme_scale_finder
@@ -29,13 +29,13 @@ def run(call: Gemm, method: Method) -> Array:
         return call.finish(run(call.without_epilogue(), method))
     m, n, k = call.mnk
     entries = math.prod(call.batch_shape)
-    work = entries * max(m, _LEAST_ROWS) * max(n, _LEAST_ROWS) * k
-    workers = max(1, min(machine.core_count(), work // _WORK_PER_THREAD))
-    rows, columns = _tile_shape(m, n, entries, workers, method.limits(m, n, k))
+    workers = workers_for(entries, m, n, k)
+    rows, columns = tile_shape(m, n, entries, workers, method.limits(m, n, k))
     tiles = -(-m // rows) * -(-n // columns)
 
-    sizes = [x.scratch_bytes(min(rows, m), min(columns, n), k) for x in _variants(method)]
-    areas = [round_up(max(area), CACHE_LINE) for area in zip(*sizes, strict=True)]
+    areas = scratch_areas(
+        x.scratch_bytes(min(rows, m), min(columns, n), k) for x in variants(method)
+    )
     finish = Finish.of(call)
     operands = jax.tree.leaves([call.a, call.b, *(getattr(call, name) for name, _ in finish.terms)])
     return batched.run(
@@ -51,13 +51,23 @@ def run(call: Gemm, method: Method) -> Array:
     )
 
 
-def _variants(method: Method) -> list[Method]:
+def workers_for(entries: int, m: int, n: int, k: int) -> int:
+    work = entries * max(m, _LEAST_ROWS) * max(n, _LEAST_ROWS) * k
+    return max(1, min(machine.core_count(), work // _WORK_PER_THREAD))
+
+
+def scratch_areas(needs: Iterable[tuple[int, ...]]) -> list[int]:
+    """The sizes of scratch areas that meet the needs of several methods."""
+    return [round_up(max(area), CACHE_LINE) for area in zip(*needs, strict=True)]
+
+
+def variants(method: Method) -> list[Method]:
     """The method, and its twin for extreme MX scales: in float64 every scale is ordinary."""
     needs_twin = (method.a.format or method.b.format) and method.dtype != F64
     return [method, method.in_dtype(F64)] if needs_twin else [method]
 
 
-def _tile_shape(m: int, n: int, entries: int, workers: int, limits: TileLimits) -> tuple[int, int]:
+def tile_shape(m: int, n: int, entries: int, workers: int, limits: TileLimits) -> tuple[int, int]:
     """Divides the result evenly, into enough tiles to keep the threads equally busy."""
     sizes = m, n
     counts = [-(-size // largest) for size, largest in zip(sizes, limits.largest, strict=True)]
@@ -79,33 +89,42 @@ def _tile_task(task: Task, method: Method, finish: Finish) -> None:
 
     # Neighbouring tasks share their columns of `b`, which is usually the larger operand.
     down = m.ceil_div(tile_rows)
-    tile = task.parts - 1 - task.part if method.last_tile_first else task.part
-    row, column = tile % down * tile_rows, tile // down * tile_columns
+    index = task.parts - 1 - task.part if method.last_tile_first else task.part
+    row, column = index % down * tile_rows, index // down * tile_columns
     rows = Span(row, (m - row).min(tile_rows))
     columns = Span(column, (n - column).min(tile_columns))
 
-    a, b = _stored(method.a, pointers, m, k), _stored(method.b, pointers, n, k)
+    a, b = stored(method.a, pointers, m, k), stored(method.b, pointers, n, k)
     terms = {name: next(pointers) for name, _ in finish.terms}
     output = finish.output(f, next(pointers), n, terms)
 
-    def multiply(variant: Method) -> None:
-        is_real = variant.dtype.kind != "c"
-        epilogue = f.address(finisher(method.machine, finish, variant.dtype) if is_real else 0)
-        f.call(variant.compile(), *Tile(a, b, rows, columns, k, areas, epilogue, output).flatten())
-
-    extreme = Variable(f, f.constant(0, I1))
-    for twin in _variants(method)[1:]:
-        for encoding, stored, span in ((method.a, a, rows), (method.b, b, columns)):
-            if encoding.format:
-                finder = extreme_scale_finder(method.machine, encoding)
-                extreme.value |= f.call(finder, *stored, *span)
-        with f.when(extreme.value):
-            multiply(twin)
-    with f.when(~extreme.value):
-        multiply(method)
+    tile = Tile(a, b, rows, columns, k, areas, f.address(0), output)
+    extreme = has_extreme_scales(f, method, tile)
+    for twin in variants(method)[1:]:
+        with f.when(extreme):
+            multiply(f, twin, finish, tile)
+    with f.when(~extreme):
+        multiply(f, method, finish, tile)
 
 
-def _stored(encoding: Encoding, pointers: Iterator[Value], free: Value, k: Value) -> Stored:
+def multiply(f: Function, method: Method, finish: Finish, tile: Tile) -> None:
+    """Generates the call that computes a tile, and fills in its epilogue."""
+    is_real = method.dtype.kind != "c"
+    epilogue = f.address(finisher(method.machine, finish, method.dtype) if is_real else 0)
+    f.call(method.compile(), *tile._replace(epilogue=epilogue).flatten())
+
+
+def has_extreme_scales(f: Function, method: Method, tile: Tile) -> Value:
+    """Whether a tile needs the method's twin."""
+    extreme = f.constant(0, I1)
+    for encoding, matrix, span in ((method.a, tile.a, tile.rows), (method.b, tile.b, tile.columns)):
+        if encoding.format and len(variants(method)) > 1:
+            extreme |= f.call(extreme_scale_finder(method.machine, encoding), *matrix, *span)
+    return extreme
+
+
+def stored(encoding: Encoding, pointers: Iterator[Value], free: Value, k: Value) -> Stored:
     data = next(pointers)
     scales = next(pointers) if encoding.format else data
-    return Stored(data, scales, *((free, k) if encoding.k_is_columns else (k, free)))
+    tensor_scales = next(pointers) if encoding.has_tensor_scales else data
+    return Stored(data, scales, tensor_scales, *((free, k) if encoding.k_is_columns else (k, free)))

@@ -1,6 +1,7 @@
 """What the ways of multiplying one tile of the result have in common."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -87,9 +88,14 @@ class Tile(NamedTuple):
 def tile_function(machine: Machine, name: str) -> tuple[Function, Tile]:
     parameters = [*STORED_PARAMETERS * 2, *[I64] * 5, *[POINTER] * (SCRATCH_AREAS + 2)]
     f = Function(machine, name, parameters)
-    x = f.arguments
-    spans = Span(*x[8:10]), Span(*x[10:12])
-    return f, Tile(Stored(*x[:4]), Stored(*x[4:8]), *spans, x[12], tuple(x[13:-2]), *x[-2:])
+    x = iter(f.arguments)
+
+    def take(count: int) -> tuple[Value, ...]:
+        return tuple(itertools.islice(x, count))
+
+    matrices = [Stored(*take(len(STORED_PARAMETERS))) for _ in "ab"]
+    spans = Span(*take(2)), Span(*take(2))
+    return f, Tile(matrices[0], matrices[1], *spans, next(x), take(SCRATCH_AREAS), *x)
 
 
 class TileLimits(NamedTuple):

@@ -4,6 +4,7 @@ MX spans 2^-143 to 2^143, so an entry can flush or overflow although its product
 operand is an ordinary number. Every fast kernel, the reference included, leaves that to this path.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.primitives.dtypes import F32
-from jblas.primitives.mx.formats import BLOCK, NAN_SCALE, SCALE_BIAS
+from jblas.primitives.mx.formats import BLOCK, F32_MANTISSA_BITS, NAN_SCALE, SCALE_BIAS
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
 _SHIFT = 32
@@ -24,6 +25,8 @@ def scales_are_ordinary(x: BlockScaled) -> Array:
     """Returns whether every value of `x` is zero, normal in float32, or NaN or Inf as stored."""
     least, greatest = x.format.ordinary_scales
     scales = x.stored_scales
+    if x.tensor_scale_bits is not None:
+        scales = (x.tensor_scale_bits >> F32_MANTISSA_BITS) & 255
     return (((scales >= least) & (scales <= greatest)) | (scales == NAN_SCALE)).all()
 
 
@@ -69,9 +72,9 @@ def _k_chunk(x: Matrix, k_axis: int, chunk: Array) -> Matrix:
         return take(x, _CHUNK)
     if x.matrix_axis != k_axis:
         return x.map(lambda leaf: take(leaf, _CHUNK))
-    blocks = _CHUNK // BLOCK
+    blocks = _CHUNK // x.format.block
     data = take(x.data, blocks * x.format.block_bytes)
-    return BlockScaled(data, take(x.stored_scales, blocks), x.format, padding=0)
+    return dataclasses.replace(x, data=data, stored_scales=take(x.stored_scales, blocks), padding=0)
 
 
 def _band(x: Matrix, band: Array) -> Array:

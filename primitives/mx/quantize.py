@@ -1,88 +1,147 @@
-"""Quantisation to MX. It works on the bits, because XLA may flush subnormals in arithmetic."""
+"""The quantise primitive."""
+
+import dataclasses
+import math
+import string
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import F32, bits_dtype, compute_dtype
-from jblas.primitives.mx.formats import NAN_SCALE, SCALE_BIAS, MXFormat
-from jblas.primitives.mx.storage import BlockScaled, split_blocks
+from jblas.primitives.dtypes import F32, compute_dtype
+from jblas.primitives.mx.float_bits import FloatBits
+from jblas.primitives.mx.formats import MXFormat
+from jblas.primitives.mx.rounding import Rounding, element_noise
+from jblas.primitives.mx.storage import BlockScaled, pack, split_blocks
+from jblas.primitives.routine import Call, conform, flag, primitive
+from jblas.primitives.signature import Signature
 
-SCALE_RULES = ("rceil", "floor")
 
+@primitive("quantize")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantize(Call):
+    """Quantises whole blocks, each by itself, and returns `[data, stored_scales]`.
 
-class _FloatBits:
-    """The bit layout of float32 or float64."""
+    With `t` for the trailing axes, `x` is `[..., blocks, block, *t]`, the data
+    `[..., blocks, block_bytes, *t]` and the scales `[..., blocks, 1, *t]`. No operand broadcasts
+    along the batch.
 
-    def __init__(self, dtype: np.dtype) -> None:
-        info = np.finfo(dtype)
-        self.float, self.int = dtype, bits_dtype(dtype)
-        self.mantissa_bits, self.bias = info.nmant, info.maxexp - 1
-        self.magnitude_mask = np.iinfo(self.int).max
-        self.fraction_mask = (1 << info.nmant) - 1
+    Attributes:
+      seeds: int32 in the shape of the scales, to round stochastically; see `element_noise`.
+      tensor_scales: float32 `[..., 1, 1, *t]`, normal and positive, if the format has them.
+    """
 
-    def of(self, value: float) -> int:
-        return int(np.array(value, self.float).view(self.int))
+    family = "quantize"
+    multiple_results = True
+    falls_back = True
+
+    x: Array
+    seeds: Array | None = None
+    tensor_scales: Array | None = None
+    format: MXFormat = flag()
+    scale_rule: str = flag()
+    trailing: int = flag()
+    out_dtype: np.dtype = flag(default=np.dtype("uint8"))
+
+    def signature(self) -> Signature:
+        t = string.ascii_uppercase[: self.trailing]
+        return Signature({"x": f"be{t}", "seeds": f"bu{t}", "tensor_scales": f"uu{t}"}, f"bd{t}")
+
+    def required_sizes(self) -> Mapping[str, int]:
+        return {"e": self.format.block, "d": self.format.block_bytes, "u": 1}
+
+    @property
+    def axis(self) -> int:
+        """The axis within a block."""
+        return len(self.x.shape) - 1 - self.trailing
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.shape, lines_shape(self.shape, self.axis)]
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        """(outer, blocks, inner): `x` is `[outer, blocks * block, inner]` in memory."""
+        shape, axis = self.x.shape, self.axis
+        return math.prod(shape[: axis - 1]), shape[axis - 1], math.prod(shape[axis + 1 :])
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.format, self.x.dtype, self.scale_rule, self.seeds is not None)
+
+    def bind(self) -> Any:
+        batch, rank = self.batch_shape, len(self.batch_shape)
+        operands = {
+            name: x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:])
+            for name, x in self.operands.items()
+        }
+        return Call.bind(self.replace(**operands))
+
+    def reference(self) -> Any:
+        axis, noise = self.axis, None
+        if self.seeds is not None:
+            noise = element_noise(self.seeds, lax.broadcasted_iota(jnp.int32, self.x.shape, axis))
+        codes, scales = self.rounding.quantize_tile(
+            self.x,
+            lambda x: x.max(axis, keepdims=True),
+            lambda x: x.sum(axis, keepdims=True),
+            noise,
+            self.tensor_scales,
+        )
+        return [pack(codes.astype(jnp.uint8), self.format, axis), scales.astype(jnp.uint8)]
 
 
 def quantize(x: Array, fmt: MXFormat, axis: int, scale_rule: str, key: Array | None) -> BlockScaled:
     """Quantises a real floating array along `axis`, from 0. A key rounds stochastically."""
-    layout = _FloatBits(compute_dtype(x.dtype))
-    blocks, padding = split_blocks(_to_bits(x, layout), axis)
-    magnitudes = blocks & layout.magnitude_mask
-    largest = magnitudes.max(axis + 1, keepdims=True)
-    exponents = _scale_exponents(largest, layout, fmt, scale_rule)
-
-    codes = _round_to_codes(magnitudes, exponents, layout, fmt, key)
-    # Rounding up must not carry a value past the range of x's own type, or of float32.
-    top_exponent = min(jnp.finfo(x.dtype).maxexp, np.finfo(F32).maxexp)
-    first_overflow = (top_exponent - exponents + fmt.bias) << fmt.mantissa_bits
-    codes = jnp.minimum(codes, jnp.minimum(first_overflow - 1, fmt.largest_code))
-    codes = jnp.where(blocks < 0, codes | fmt.sign_mask, codes)
-
-    finite = largest < layout.of(np.inf)
-    codes = jnp.where(finite, codes, 0).astype(jnp.uint8)
-    scales = jnp.where(finite, exponents + SCALE_BIAS, NAN_SCALE).astype(jnp.uint8)
-    return BlockScaled.from_blocks(codes, scales, fmt, axis, padding)
-
-
-def _to_bits(x: Array, layout: _FloatBits) -> Array:
-    if x.dtype == jnp.bfloat16:  # The only narrow type whose subnormals are subnormal in float32.
-        return lax.bitcast_convert_type(x, jnp.int16).astype(jnp.int32) << 16
-    return lax.bitcast_convert_type(x.astype(layout.float), layout.int)
+    blocks, padding = split_blocks(x, axis, fmt.block)
+    seeds = tensor_scales = None
+    if key is not None:
+        sharding = jax.typeof(blocks).sharding
+        placed = sharding if sharding.mesh.explicit_axes else None
+        shape = lines_shape(blocks.shape, axis + 1)
+        seeds = jax.random.bits(key, shape, jnp.uint32, out_sharding=placed).astype(jnp.int32)
+    if fmt.scale_format:
+        tensor_scales = for_each_line(
+            _tensor_scale(x, fmt.largest * fmt.scale_format.largest), x, axis
+        )
+    data, scales = Quantize(
+        x=blocks,
+        seeds=seeds,
+        tensor_scales=None if tensor_scales is None else jnp.expand_dims(tensor_scales, axis),
+        format=fmt,
+        scale_rule=scale_rule,
+        trailing=x.ndim - 1 - axis,
+    ).bind()
+    storage = BlockScaled.from_packed(data, scales, fmt, axis, padding)
+    return storage.with_tensor_scales(tensor_scales)
 
 
-def _scale_exponents(largest: Array, layout: _FloatBits, fmt: MXFormat, scale_rule: str) -> Array:
-    exponents = (largest >> layout.mantissa_bits) - layout.bias - fmt.max_exponent
-    if scale_rule == "rceil":
-        top_fraction = fmt.largest_code % (1 << fmt.mantissa_bits)
-        top_fraction <<= layout.mantissa_bits - fmt.mantissa_bits
-        exponents += ((largest & layout.fraction_mask) > top_fraction).astype(layout.int)
-    return jnp.clip(exponents, -SCALE_BIAS, SCALE_BIAS)
+def lines_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], 1, *shape[axis + 1 :])
 
 
-def _round_to_codes(
-    magnitudes: Array, exponents: Array, layout: _FloatBits, fmt: MXFormat, key: Array | None
-) -> Array:
-    """Returns the codes of `magnitudes / 2^exponents`, not yet saturated."""
-    # An integer conversion normalises a subnormal exactly.
-    is_subnormal = magnitudes <= layout.fraction_mask
-    converted = lax.bitcast_convert_type(magnitudes.astype(layout.float), layout.int)
-    normal = jnp.where(is_subnormal, converted, magnitudes)
-    offset = jnp.where(is_subnormal, 1 - layout.mantissa_bits - 2 * layout.bias, -layout.bias)
-    biased = (normal >> layout.mantissa_bits) + offset - exponents + fmt.bias
-    significand = (normal & layout.fraction_mask) + layout.fraction_mask + 1
-
-    # Below the format's normal range, each binade keeps one bit fewer.
-    lost = jnp.clip(1 - biased, 0, fmt.mantissa_bits + 2)
-    dropped = layout.mantissa_bits - fmt.mantissa_bits + lost
-    if key is None:
-        increment = (1 << (dropped - 1)) - 1 + ((significand >> dropped) & 1)
-    else:
-        significand >>= jnp.clip(1 - biased - lost, 0, layout.mantissa_bits + 1)
-        noise = jax.random.bits(key, significand.shape, f"u{layout.int}").astype(layout.int)
-        increment = noise & ((1 << dropped) - 1)
-    return ((significand + increment) >> dropped) + (
-        jnp.maximum(biased - 1, 0) << fmt.mantissa_bits
+def for_each_line(scale: Array, x: Array, axis: int) -> Array:
+    """Repeats a tensor scale along every axis of `x` but `axis`, sharded as those are."""
+    aval = jax.typeof(x)
+    spec = [None if i == axis else mesh_axes for i, mesh_axes in enumerate(aval.sharding.spec)]
+    sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec(*spec))
+    return conform(
+        scale, aval.update(shape=lines_shape(x.shape, axis), dtype=F32, sharding=sharding)
     )
+
+
+def _tensor_scale(x: Array, reach: float) -> Array:
+    """Maps the largest finite magnitude to `reach`. With none but zero, it is 1."""
+    layout = FloatBits(compute_dtype(x.dtype))
+    magnitudes = layout.bits(x) & layout.magnitude_mask
+    largest = jnp.where(magnitudes < layout.of(np.inf), magnitudes, 0).max(initial=0)
+    # The margin covers the roundings on the way back, so that finite input stays finite.
+    greatest = min(float(jnp.finfo(x.dtype).max), float(np.finfo(F32).max) * (1 - 2.0**-22))
+    # Without the barrier, XLA would multiply by a rounded reciprocal.
+    scale = jnp.minimum(layout.value(largest), greatest) / lax.optimization_barrier(
+        np.array(reach, layout.float)
+    )
+    return jnp.where(largest == 0, 1, jnp.maximum(scale, np.finfo(F32).tiny)).astype(F32)

@@ -1,6 +1,8 @@
 """How an MX array is stored, and its exact values."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import F32, F64
+from jblas.primitives.dtypes import E4M3, F32, F64
+from jblas.primitives.mx.float_bits import FloatBits
 from jblas.primitives.mx.formats import (
-    BLOCK,
     F32_INF_BITS,
     F32_MANTISSA_BITS,
     NAN_SCALE,
     SCALE_BIAS,
     MXFormat,
+    decode_block_scales,
     decode_elements,
-    decode_scales,
 )
 from jblas.primitives.routine import flag
 
@@ -26,35 +28,50 @@ from jblas.primitives.routine import flag
 # scale cannot change a value, bytes 0 and this one trade places. A product can then tell from the
 # stored scales alone whether the fast kernels apply.
 _ZERO_BLOCK_SCALE = 61
+_F32 = FloatBits(F32)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BlockScaled:
-    """An MX array. Both leaves keep the axis order of the array that they stand for.
+    """An MX array. Every leaf keeps the axis order of the array that it stands for.
 
     Attributes:
-      data: uint8. Along the block axis, `format.block_bytes` bytes for each block. In a 4-bit
-        format, byte j of a block holds element j in its low half and element j + 16 in its high.
+      data: uint8. Along the block axis, `format.block_bytes` bytes for each block; see `pack`.
       stored_scales: uint8, one for each block. They give the same values as the true scale bytes.
       padding: how many elements the last block lacks. Their codes are 0.
+      tensor_scale_bits: if the format has a tensor scale, its float32 as an int32, which no
+        optimiser will train. It has size 1 along the block axis, and is repeated along the others
+        so that they can be mapped, cut and sharded. Entries may differ, as in a stack of arrays.
     """
 
     data: Array
     stored_scales: Array
     format: MXFormat = flag()
     padding: int = flag()
+    tensor_scale_bits: Array | None = None
 
     @staticmethod
     def from_blocks(
         codes: Array, scales: Array, fmt: MXFormat, axis: int, padding: int
     ) -> "BlockScaled":
         """Packs uint8 codes as `split_blocks` shapes them, and scales with size 1 at `axis + 1`."""
-        stored = _swap_zero_block_scales(codes, scales, fmt, axis).squeeze(axis + 1)
-        if fmt.bits == 4:
-            low, high = jnp.split(codes, 2, axis + 1)
-            codes = low | (high << 4)
-        return BlockScaled(_merge_axes(codes, axis), stored, fmt, padding)
+        stored = _swap_zero_block_scales(codes, scales, fmt, axis)
+        return BlockScaled.from_packed(pack(codes, fmt, axis + 1), stored, fmt, axis, padding)
+
+    @staticmethod
+    def from_packed(
+        data: Array, stored_scales: Array, fmt: MXFormat, axis: int, padding: int
+    ) -> "BlockScaled":
+        """Takes the leaves with their block axis split in two."""
+        return BlockScaled(_merge_axes(data, axis), stored_scales.squeeze(axis + 1), fmt, padding)
+
+    def with_tensor_scales(self, scales: Array | None) -> "BlockScaled":
+        return dataclasses.replace(self, tensor_scale_bits=jax.tree.map(_F32.bits, scales))
+
+    @property
+    def tensor_scales(self) -> Array | None:
+        return jax.tree.map(_F32.value, self.tensor_scale_bits)
 
     @property
     def axis(self) -> int:
@@ -75,13 +92,13 @@ class BlockScaled:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = list(self.stored_scales.shape)
-        shape[self.axis] = shape[self.axis] * BLOCK - self.padding
+        shape[self.axis] = shape[self.axis] * self.format.block - self.padding
         return tuple(shape)
 
     @property
     def dtype(self) -> np.dtype:
-        """The type of an element, before scaling."""
-        return self.format.element
+        """The type of an element before scaling. Integers have fractions, so promote as floats."""
+        return E4M3 if self.format.is_integer else self.format.element
 
     def map(self, fn: Callable[[Array], Array]) -> "BlockScaled":
         return jax.tree.map(fn, self)
@@ -99,31 +116,35 @@ class BlockScaled:
         """Returns the values times 2^shift as float32 or float64, subnormal results included."""
         elements = decode_elements(self._block_codes().astype(jnp.int32), self.format)
         scales = self._block_scales().astype(jnp.int32)
+        if self.format.scale_format:
+            return self._join(self._scaled_twice(elements, scales, dtype, shift))
         exponents = scales - SCALE_BIAS + shift
-        if dtype == F64:
-            powers = lax.bitcast_convert_type((exponents + 1023).astype(jnp.int64) << 52, F64)
-            values = elements.astype(F64) * powers
-        else:
-            values = _ldexp(elements, exponents)
+        values = _ldexp(elements, exponents, dtype)
         return self._join(jnp.where(scales == NAN_SCALE, jnp.nan, values))
+
+    def _scaled_twice(self, elements: Array, scales: Array, dtype: np.dtype, shift: Any) -> Array:
+        assert self.format.scale_format and self.tensor_scales is not None
+        fraction, exponents = _F32.split(self._per_line(self.tensor_scales))
+        factors = decode_elements(scales, self.format.scale_format).astype(dtype)
+        factors *= fraction.astype(dtype)
+        return _ldexp(elements.astype(dtype) * factors, exponents + shift, dtype)
 
     def ordinary_values(self) -> Array:
         """Returns the float32 values more cheaply, provided that the scales are ordinary."""
         elements = decode_elements(self._block_codes().astype(jnp.int32), self.format)
-        return self._join(elements * decode_scales(self._block_scales().astype(jnp.int32)))
+        scales = self._block_scales().astype(jnp.int32)
+        tensor_scales = jax.tree.map(self._per_line, self.tensor_scales)
+        return self._join(elements * decode_block_scales(scales, self.format, tensor_scales))
+
+    def _per_line(self, x: Array) -> Array:
+        return jnp.expand_dims(x, self.axis)
 
     def _block_scales(self) -> Array:
         return jnp.expand_dims(self.stored_scales, self.axis + 1)
 
     def _block_codes(self) -> Array:
         data = _split_axis(self.data, self.axis, self.format.block_bytes)
-        if self.format.bits == 8:
-            return data
-        shifts = np.array([0, 4], np.uint8).reshape(2, *[1] * (self.ndim - self.axis))
-        halves = jnp.expand_dims(data, self.axis + 1) >> jnp.expand_dims(
-            shifts, range(self.axis + 1)
-        )
-        return _merge_axes(halves & 15, self.axis + 1)
+        return unpack(data, self.format, self.axis + 1)
 
     def _join(self, blocks: Array) -> Array:
         return _resize(_merge_axes(blocks, self.axis), self.axis, -self.padding)
@@ -132,10 +153,48 @@ class BlockScaled:
 Matrix = Array | BlockScaled
 
 
-def split_blocks(x: Array, axis: int) -> tuple[Array, int]:
-    """Returns `x` with `axis` zero-padded and split into (blocks, 32), and the padding."""
-    padding = int(-x.shape[axis] % BLOCK)
-    return _split_axis(_resize(x, axis, padding), axis, BLOCK), padding
+def split_blocks(x: Array, axis: int, block: int) -> tuple[Array, int]:
+    """Returns `x` with `axis` zero-padded and split into (blocks, `block`), and the padding."""
+    padding = int(-x.shape[axis] % block)
+    return _split_axis(_resize(x, axis, padding), axis, block), padding
+
+
+def pack(codes: Array, fmt: MXFormat, axis: int) -> Array:
+    """Returns the stored bytes of the block whose codes lie along `axis`.
+
+    Each of `fmt.planes` takes a run of bytes. If it has n bytes, its byte j holds the fields of
+    elements j, j + n, j + 2n and so on, from the low bits up, so decoding interleaves nothing.
+    """
+    planes, first_bit = [], 0
+    for width in fmt.planes:
+        parts = jnp.split((codes >> first_bit) & ((1 << width) - 1), 8 // width, axis)
+        planes.append(functools.reduce(operator.or_, (x << i * width for i, x in enumerate(parts))))
+        first_bit += width
+    return jnp.concatenate(planes, axis)
+
+
+def unpack(data: Array, fmt: MXFormat, axis: int) -> Array:
+    """Undoes `pack`."""
+    if fmt.bits == 8:
+        return data
+    planes, first_bit = [], 0
+    for width in fmt.planes:
+        start, stop = (fmt.block * bits // 8 for bits in (first_bit, first_bit + width))
+        plane = jnp.expand_dims(lax.slice_in_dim(data, start, stop, axis=axis), axis)
+        # XLA fuses this broadcast into its consumer, as it would not a concatenation.
+        shifts = np.arange(0, 8, width, dtype=np.uint8).reshape(-1, *[1] * (data.ndim - axis))
+        fields = (plane >> jnp.expand_dims(shifts, range(axis))) & ((1 << width) - 1)
+        planes.append(_merge_axes(fields, axis) << first_bit)
+        first_bit += width
+    return functools.reduce(operator.or_, planes)
+
+
+def stored_scale(scales: Array, is_zero_block: Array, fmt: MXFormat) -> Array:
+    """Turns scale bytes into stored ones, and back."""
+    if fmt.scale_format:
+        return scales
+    swaps = is_zero_block & ((scales == 0) | (scales == _ZERO_BLOCK_SCALE))
+    return jnp.where(swaps, scales ^ _ZERO_BLOCK_SCALE, scales)
 
 
 def _resize(x: Array, axis: int, change: int) -> Array:
@@ -155,13 +214,15 @@ def _merge_axes(x: Array, axis: int) -> Array:
 
 
 def _swap_zero_block_scales(codes: Array, scales: Array, fmt: MXFormat, axis: int) -> Array:
-    is_zero = (codes & (fmt.sign_mask - 1)).max(axis + 1, keepdims=True) == 0
-    swaps = is_zero & ((scales == 0) | (scales == _ZERO_BLOCK_SCALE))
-    return jnp.where(swaps, scales ^ _ZERO_BLOCK_SCALE, scales)
+    nonzero_bits = codes if fmt.is_integer else codes & (fmt.sign_mask - 1)
+    return stored_scale(scales, nonzero_bits.max(axis + 1, keepdims=True) == 0, fmt)
 
 
-def _ldexp(x: Array, exponents: Array) -> Array:
-    """Scales normal float32 values by integer arithmetic, since XLA may flush subnormals."""
+def _ldexp(x: Array, exponents: Array, dtype: np.dtype) -> Array:
+    """Scales normal values. In float32 that takes integers, since XLA may flush subnormals."""
+    if dtype == F64:
+        powers = lax.bitcast_convert_type((exponents + 1023).astype(jnp.int64) << 52, F64)
+        return x.astype(F64) * powers
     bits = lax.bitcast_convert_type(x, jnp.int32)
     magnitude = bits & 0x7FFFFFFF
     leading_one = 1 << F32_MANTISSA_BITS

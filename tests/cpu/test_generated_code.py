@@ -74,11 +74,11 @@ def test_routine_cases(monkeypatch, name, problem):
 def test_decoders_on_every_code_and_ordinary_scale(each_machine, format, blocks_in_rows):
     fmt = FORMATS[format]
     least, greatest = fmt.ordinary_scales
-    scales = np.uint8([*range(least, greatest + 1), 255])
+    scales = np.uint8(range(256) if fmt.scale_format else [*range(least, greatest + 1), 255])
+    tensor_scale = 1.7 * 2.0 ** (least - 127) if fmt.scale_format else None
     codes = np.resize(np.arange(1 << fmt.bits, dtype=np.uint8), (1, 256 * len(scales)))
-    w = mx.from_codes(
-        codes, scales.repeat(8 if blocks_in_rows else 256)[None], format, int(blocks_in_rows)
-    )
+    scales = scales.repeat(256 // fmt.block if blocks_in_rows else 256)[None]
+    w = mx.from_codes(codes, scales, format, int(blocks_in_rows), tensor_scale)
     for name in ("skinny", "blocked"):
         assert_array_equal(run(name, a=jnp.ones((1, 1)), b=w.storage), mx.dequantize(w))
 
