@@ -26,7 +26,7 @@ _generating = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What a generator works with. `pointers` has one entry of each operand and the result."""
+    """What a generator works with. `pointers` has one entry of each operand and result."""
 
     f: Function
     pointers: list[Value]
@@ -54,7 +54,7 @@ def run(
     generate: Generator,
     settings: tuple[Hashable, ...],
     operands: Sequence[Array],
-    result: jax.ShapeDtypeStruct,
+    result: Any,
     *,
     batch_rank: int,
     sizes: Sequence[int],
@@ -62,21 +62,22 @@ def run(
     parts: int = 1,
     scratch_bytes: int = 0,
     in_place: bool = False,
-) -> Array:
+) -> Any:
     """Runs the code that `generate(task, *settings)` makes, over the result's batch.
 
     Code is generated once for each value of `settings`. `sizes` reach it at run time.
+    `result` is as in `runtime.launch`.
     """
-    batch = result.shape[:batch_rank]
+    buffers = [*operands, *jax.tree.leaves(result)]
+    batch = buffers[-1].shape[:batch_rank]
     entries = math.prod(batch)
     per_task = max(1, entries // (workers * _BATCH_TASKS_PER_WORKER))
     plan = [parts, entries, per_task, *batch]
-    x: Any
-    for x in (*operands, result):
+    for x in buffers:
         entry_bytes = math.prod(x.shape[batch_rank:]) * x.dtype.itemsize
         plan += [stride * entry_bytes for stride in batch_strides(x.shape[:batch_rank])]
     with _generating:
-        target = _target(machine.host(), generate, settings, len(operands) + 1, batch_rank)
+        target = _target(machine.host(), generate, settings, len(buffers), batch_rank)
     return runtime.launch(
         target,
         operands,

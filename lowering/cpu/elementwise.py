@@ -1,8 +1,9 @@
 """Turns elementwise JAX functions into vector code, so that their arithmetic is written once."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,33 +13,52 @@ from llvmlite import ir
 
 from jblas.lowering.cpu.builder import Function
 from jblas.lowering.cpu.values import DOUBLE, Value, bits_of, element_of, type_for, vector
+from jblas.primitives.dtypes import F32, F64, INT32
 
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "neg": operator.neg,
     "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shift_left": operator.lshift,
+    "shift_right_logical": operator.rshift,
+    "shift_right_arithmetic": Value.shift_signed,
     "abs": abs,
     "max": Value.max,
+    "min": Value.min,
     "mul": operator.mul,
+    "div": operator.truediv,
     "eq": Value.equals,
     "le": operator.le,
+    "lt": operator.lt,
+    "gt": operator.gt,
     "select_n": lambda which, if_false, if_true: which.select(if_true, if_false),
 }
 
 
-def emit(
-    f: Function, fn: Callable[..., Any], dtype: np.dtype, arguments: Mapping[str, Value]
-) -> Value:
-    """Generates `fn(**arguments)` for vectors of `dtype` that have one length."""
-    with jax.enable_x64(dtype.itemsize == 8):
-        scalars = dict.fromkeys(arguments, jax.ShapeDtypeStruct((), dtype))
-        traced = jax.make_jaxpr(lambda named: fn(**named))(scalars)
-    values = jax.tree.leaves(dict(arguments))
-    return _emit_jaxpr(f, traced.jaxpr, values, values[0].lanes)
+_DTYPES = {type_for(dtype): dtype for dtype in (F32, F64, INT32, np.dtype("int64"))}
 
 
-def _emit_jaxpr(f: Function, jaxpr: Any, arguments: list[Value], lanes: int) -> Value:
+def emit(f: Function, fn: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Generates a call of `fn`. Arguments and result are pytrees of vectors of one length."""
+    values, tree = jax.tree.flatten((arguments, named))
+    jaxpr, result_tree = _trace(fn, tree, tuple(_DTYPES[element_of(x.type)] for x in values))
+    return result_tree.unflatten(_emit_jaxpr(f, jaxpr, values, values[0].lanes))
+
+
+@functools.lru_cache
+def _trace(fn: Callable[..., Any], tree: Any, dtypes: tuple[np.dtype, ...]) -> tuple[Any, Any]:
+    scalars = tree.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+    with jax.enable_x64(any(dtype.itemsize == 8 for dtype in dtypes)):
+        traced, result = jax.make_jaxpr(lambda x, named: fn(*x, **named), return_shape=True)(
+            *scalars
+        )
+    return traced.jaxpr, jax.tree.structure(result)
+
+
+def _emit_jaxpr(f: Function, jaxpr: Any, arguments: list[Value], lanes: int) -> list[Value]:
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> Value:
@@ -50,7 +70,7 @@ def _emit_jaxpr(f: Function, jaxpr: Any, arguments: list[Value], lanes: int) -> 
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [read(atom) for atom in equation.invars]
         if name == "jit":
-            result = _emit_jaxpr(f, equation.params["jaxpr"].jaxpr, inputs, lanes)
+            (result,) = _emit_jaxpr(f, equation.params["jaxpr"].jaxpr, inputs, lanes)
         elif name == "convert_element_type":
             result = inputs[0].convert(type_for(equation.params["new_dtype"]))
         elif name == "bitcast_convert_type":
@@ -60,7 +80,7 @@ def _emit_jaxpr(f: Function, jaxpr: Any, arguments: list[Value], lanes: int) -> 
         else:
             result = _OPERATORS[name](*inputs)
         values[equation.outvars[0]] = result
-    return read(jaxpr.outvars[0])
+    return [read(atom) for atom in jaxpr.outvars]
 
 
 def exp(f: Function, x: Value) -> Value:

@@ -92,8 +92,6 @@ def finisher(machine: Machine, finish: Finish, sums_dtype: np.dtype) -> Native:
             arguments = {"raw": load(sums + i * sums_stride, sums_dtype, j, count), **factors}
             for name in indices.keys() & terms.keys():
                 arguments[name] = load(*terms[name], indices[name], count)
-            value = round_to(
-                elementwise.emit(f, epilogue, finish.dtype, arguments), finish.out_dtype
-            )
+            value = round_to(elementwise.emit(f, epilogue, **arguments), finish.out_dtype)
             f.store(result + indices["c"] * finish.out_dtype.itemsize, value, count)
     return f.compile()

@@ -1,7 +1,7 @@
 """Runs a generated kernel as an XLA custom call, split into tasks on XLA's thread pool.
 
 A kernel is `void kernel(void **buffers, int64 *plan, int64 task, void *scratch)`. `buffers` holds
-the operands and then the result. `plan` holds the sizes, so one kernel serves every shape.
+the operands and then the results. `plan` holds the sizes, so one kernel serves every shape.
 `scratch` belongs to the thread that runs the task.
 """
 
@@ -175,7 +175,9 @@ def _handler(machine: Machine) -> Native:
     def item(items: Value, index: Any, layout: Any) -> Value:
         return _Struct(f, layout, f.load(items + 8 * index, POINTER))["data"]
 
-    arguments, results = frame.inner("args"), frame.inner("rets")["rets"]
+    arguments, results = frame.inner("args"), frame.inner("rets")
+    # The last result is the scratch.
+    last = results["size"] - 1
     schedule = _Struct(f, _Schedule, item(frame.inner("attrs")["attrs"], 0, ffi.Array))
     # One thread needs no heap, and is also the way on if there is none.
     shared = Variable(f, f.address(0))
@@ -184,12 +186,15 @@ def _handler(machine: Machine) -> Native:
     is_shared = ~_is_null(f, shared.value)
     job = _Struct(f, _Job, is_shared.select(shared.value, _Struct(f, _Job).pointer))
     job.set(next_task=0, next_worker=0, finished=0, references=1, tasks=schedule["tasks"])
-    job.set(kernel=kernel, schedule=schedule.pointer, scratch=item(results, 1, ffi.Buffer))
+    job.set(kernel=kernel, schedule=schedule.pointer)
+    job.set(scratch=item(results["rets"], last, ffi.Buffer))
     with f.range(0, arguments["size"]) as i:
         f.store(job.at("buffers") + 8 * i, item(arguments["args"], i, ffi.Buffer))
-    result = item(results, 0, ffi.Buffer)
-    f.store(job.at("buffers") + 8 * arguments["size"], result)
-    _advise_huge_pages(f, result, schedule["result_bytes"])
+    with f.range(0, last) as i:
+        f.store(
+            job.at("buffers") + 8 * (arguments["size"] + i), item(results["rets"], i, ffi.Buffer)
+        )
+    _advise_huge_pages(f, item(results["rets"], 0, ffi.Buffer), schedule["result_bytes"])
     _advise_huge_pages(f, job["scratch"], schedule["workers"] * schedule["scratch_bytes"])
 
     with f.when(is_shared):
@@ -221,24 +226,26 @@ def register(machine: Machine, kernel: Native, name: str, variant: str) -> str:
 def launch(
     target: str,
     operands: Sequence[Array],
-    result: jax.ShapeDtypeStruct,
+    result: Any,
     plan: Sequence[int],
     *,
     tasks: int,
     workers: int,
     scratch_bytes: int,
     in_place: bool = False,
-) -> Array:
+) -> Any:
     """Runs `tasks` tasks of a registered kernel on at most `workers` threads.
 
-    With `in_place`, the result starts as the first operand.
+    `result` is a `jax.ShapeDtypeStruct`, or a list of them with the largest first. With
+    `in_place`, the first starts as the first operand.
     """
-    assert len(operands) < _MAX_BUFFERS and scratch_bytes % CACHE_LINE == 0
+    results, tree = jax.tree.flatten(result)
+    assert len(operands) + len(results) <= _MAX_BUFFERS and scratch_bytes % CACHE_LINE == 0
     workers = min(workers, tasks)
     scratch = jax.ShapeDtypeStruct((workers * scratch_bytes,), np.uint8)
-    result_bytes = result.size * result.dtype.itemsize
+    result_bytes = results[0].size * results[0].dtype.itemsize
     attribute = np.array([tasks, workers, scratch_bytes, result_bytes, *plan], np.int64)
     call = jax.ffi.ffi_call(
-        target, [result, scratch], input_output_aliases={0: 0} if in_place else {}
+        target, [*results, scratch], input_output_aliases={0: 0} if in_place else {}
     )
-    return call(*operands, plan=attribute)[0]
+    return jax.tree.unflatten(tree, call(*operands, plan=attribute)[:-1])

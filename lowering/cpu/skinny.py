@@ -24,7 +24,7 @@ from jblas.lowering.cpu.tiles import (
     round_up,
     tile_function,
 )
-from jblas.lowering.cpu.values import I64, POINTER, Value, concatenate, type_for, vector
+from jblas.lowering.cpu.values import I64, POINTER, Value, fold_each, type_for, vector
 from jblas.primitives.mx.formats import BLOCK
 
 MAX_ROWS = 32
@@ -159,17 +159,9 @@ def _dot_rows(machine: Machine, encoding: Encoding, dtype: np.dtype, group: int)
                         total = totals[g, r, v % ways]
                         total.value = f.multiply_add(x, weights[r][v], total.value)
         for g in range(group):
-            loop.add_to_sums(i + g, j, _sum_each([_total(totals, g, r) for r in range(height)]))
+            sums = fold_each([_total(totals, g, r) for r in range(height)], operator.add)
+            loop.add_to_sums(i + g, j, sums)
     return f.compile()
-
-
-def _sum_each(vectors: list[Value]) -> Value:
-    """Returns a vector with the sum of the lanes of each of `vectors`."""
-    count, joined = len(vectors), concatenate(vectors)
-    while (length := joined.lanes // count) > 1:
-        first = [r * length + i for r in range(count) for i in range(length // 2)]
-        joined = joined.shuffle(first) + joined.shuffle([i + length // 2 for i in first])
-    return joined
 
 
 @functools.cache

@@ -175,3 +175,12 @@ def concatenate(parts: Sequence[Value]) -> Value:
         return parts[0]
     low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.lanes), high)
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Returns a vector whose lane i combines all the lanes of `vectors[i]`."""
+    count, joined = len(vectors), concatenate(vectors)
+    while (length := joined.lanes // count) > 1:
+        first = [r * length + i for r in range(count) for i in range(length // 2)]
+        joined = combine(joined.shuffle(first), joined.shuffle([i + length // 2 for i in first]))
+    return joined

@@ -22,6 +22,9 @@ def hopper_declines(call: Gemm, target: Target) -> str | None:
     """Returns why the kernel cannot compute `call`. An unknown device is taken to be a Hopper."""
     if call.epilogue_dtype not in (F32, INT32):
         return f"it computes in float32 or int32, and this call needs {call.epilogue_dtype}"
+    for x in call.mx_operands:
+        if x.format.name not in ("mxfp4", "mxfp8_e4m3", "mxfp8_e5m2"):
+            return f"it has no decoder for {x.format}"
     if target.device_kind is not None and not _HOPPER.search(target.device_kind):
         return f"it needs a Hopper GPU, such as an H100 or H200, not {target.device_kind}"
     if jax.__version_info__ < OLDEST_JAX:

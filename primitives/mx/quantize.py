@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import F32, compute_dtype
+from jblas.primitives.dtypes import F32, INT32, compute_dtype
 from jblas.primitives.mx.float_bits import FloatBits
 from jblas.primitives.mx.formats import MXFormat
-from jblas.primitives.mx.rounding import Rounding, element_noise
+from jblas.primitives.mx.rounding import Rounding, derived_seeds, element_noise
 from jblas.primitives.mx.storage import BlockScaled, pack, split_blocks
 from jblas.primitives.routine import Call, conform, flag, primitive
 from jblas.primitives.signature import Signature
@@ -87,7 +87,8 @@ class Quantize(Call):
         codes, scales = self.rounding.quantize_tile(
             self.x,
             lambda x: x.max(axis, keepdims=True),
-            lambda x: x.sum(axis, keepdims=True),
+            # Fused into the sum, the errors would be computed one at a time on a CPU.
+            lambda x: lax.optimization_barrier(x).sum(axis, keepdims=True),
             noise,
             self.tensor_scales,
         )
@@ -97,16 +98,11 @@ class Quantize(Call):
 def quantize(x: Array, fmt: MXFormat, axis: int, scale_rule: str, key: Array | None) -> BlockScaled:
     """Quantises a real floating array along `axis`, from 0. A key rounds stochastically."""
     blocks, padding = split_blocks(x, axis, fmt.block)
-    seeds = tensor_scales = None
-    if key is not None:
-        sharding = jax.typeof(blocks).sharding
-        placed = sharding if sharding.mesh.explicit_axes else None
-        shape = lines_shape(blocks.shape, axis + 1)
-        seeds = jax.random.bits(key, shape, jnp.uint32, out_sharding=placed).astype(jnp.int32)
+    seeds = None if key is None else _block_seeds(key, blocks, axis)
+    tensor_scales = None
     if fmt.scale_format:
-        tensor_scales = for_each_line(
-            _tensor_scale(x, fmt.largest * fmt.scale_format.largest), x, axis
-        )
+        scale = _tensor_scale(blocks, axis, fmt.largest * fmt.scale_format.largest)
+        tensor_scales = lax.optimization_barrier(for_each_line(scale, x, axis))
     data, scales = Quantize(
         x=blocks,
         seeds=seeds,
@@ -123,21 +119,31 @@ def lines_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], 1, *shape[axis + 1 :])
 
 
-def for_each_line(scale: Array, x: Array, axis: int) -> Array:
-    """Repeats a tensor scale along every axis of `x` but `axis`, sharded as those are."""
-    aval = jax.typeof(x)
+def for_each_line(x: Array, like: Array, axis: int, dtype: np.dtype = F32) -> Array:
+    """Repeats `x` along every axis of `like` but `axis`, sharded as those are."""
+    aval = jax.typeof(like)
     spec = [None if i == axis else mesh_axes for i, mesh_axes in enumerate(aval.sharding.spec)]
     sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec(*spec))
     return conform(
-        scale, aval.update(shape=lines_shape(x.shape, axis), dtype=F32, sharding=sharding)
+        x, aval.update(shape=lines_shape(aval.shape, axis), dtype=dtype, sharding=sharding)
     )
 
 
-def _tensor_scale(x: Array, reach: float) -> Array:
-    """Maps the largest finite magnitude to `reach`. With none but zero, it is 1."""
+def _block_seeds(key: Array, blocks: Array, axis: int) -> Array:
+    """Draws a seed for each line of blocks, and derives one for each block."""
+    shape = lines_shape(blocks.shape, axis + 1)
+    lines = jax.random.bits(key, lines_shape(shape, axis), jnp.uint32).astype(INT32)
+    seeds = derived_seeds(lines, lax.broadcasted_iota(INT32, shape, axis))
+    return for_each_line(seeds, blocks, axis + 1, INT32)
+
+
+def _tensor_scale(x: Array, axis: int, reach: float) -> Array:
+    """Maps the largest finite magnitude of some blocks to `reach`. If that is zero, it is 1."""
     layout = FloatBits(compute_dtype(x.dtype))
     magnitudes = layout.bits(x) & layout.magnitude_mask
-    largest = jnp.where(magnitudes < layout.of(np.inf), magnitudes, 0).max(initial=0)
+    finite = jnp.where(magnitudes < layout.of(np.inf), magnitudes, 0)
+    # In one step, XLA would write out all the magnitudes first.
+    largest = lax.optimization_barrier(finite.max(axis + 1)).max(initial=0)
     # The margin covers the roundings on the way back, so that finite input stays finite.
     greatest = min(float(jnp.finfo(x.dtype).max), float(np.finfo(F32).max) * (1 - 2.0**-22))
     # Without the barrier, XLA would multiply by a rounded reciprocal.

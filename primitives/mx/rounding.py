@@ -204,21 +204,25 @@ class Rounding:
         return decode_elements(codes.astype(jnp.int32), fmt).astype(self.layout.float)
 
 
-def excess(error: Array, baseline: Array) -> Array:
+def excess(error: Any, baseline: Any) -> Any:
     """The difference of squares, in a form in which equal errors cancel exactly."""
     return (error - baseline) * (error + baseline)
 
 
 def element_noise(seeds: Array, positions: Array) -> Array:
-    """Returns 23 random bits for an element, from its block's seed and its place in the block.
+    """Returns 23 random bits for an element, from its block's seed and its place in the block."""
+    return lax.shift_right_logical(derived_seeds(seeds, positions), np.int32(32 - _NOISE_BITS))
 
-    All are int32. The mixing, MurmurHash3's last step, is one to one, so uniform seeds give
-    uniform noise at a small part of the cost of a seed for each element.
+
+def derived_seeds(seeds: Array, positions: Array) -> Array:
+    """Makes a sequence of int32 from each seed, far more cheaply than `jax.random` would.
+
+    The mixing, from MurmurHash3's last step, is one to one, so uniform seeds give uniform results.
     """
     x = seeds + positions * _int32(0x9E3779B9)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ lax.shift_right_logical(x, np.int32(shift))) * _int32(factor)
-    return lax.shift_right_logical(x, np.int32(32 - _NOISE_BITS))
+    return x
 
 
 def _int32(unsigned: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -165,12 +165,24 @@ def pack(codes: Array, fmt: MXFormat, axis: int) -> Array:
     Each of `fmt.planes` takes a run of bytes. If it has n bytes, its byte j holds the fields of
     elements j, j + n, j + 2n and so on, from the low bits up, so decoding interleaves nothing.
     """
-    planes, first_bit = [], 0
+    parts = jnp.split(codes, 8 // min(fmt.planes), axis)
+    return jnp.concatenate(pack_parts(parts, fmt), axis)
+
+
+def pack_parts(parts: Sequence[Any], fmt: MXFormat) -> list[Any]:
+    """`pack`, elementwise: from a block's codes in `8 // min(fmt.planes)` equal runs, to the runs
+    of its bytes."""
+    runs, first_bit = [], 0
     for width in fmt.planes:
-        parts = jnp.split((codes >> first_bit) & ((1 << width) - 1), 8 // width, axis)
-        planes.append(functools.reduce(operator.or_, (x << i * width for i, x in enumerate(parts))))
+        fields = (
+            parts if width == fmt.bits else [(x >> first_bit) & (1 << width) - 1 for x in parts]
+        )
+        count = width * len(parts) // 8
+        for run in range(count):
+            placed = (x << i * width for i, x in enumerate(fields[run::count]))
+            runs.append(functools.reduce(operator.or_, placed))
         first_bit += width
-    return jnp.concatenate(planes, axis)
+    return runs
 
 
 def unpack(data: Array, fmt: MXFormat, axis: int) -> Array:
