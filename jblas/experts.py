@@ -49,7 +49,7 @@ def grouped_gemm(
     if isinstance(group_sizes, np.ndarray) and np.ndim(a) >= 2:
         _check_sizes(group_sizes, np.shape(a)[-2])
     b, trans_b = stored_matrix(_ROUTINE, "b", b, trans_b)
-    flags = trans_b, precision_level(_ROUTINE, precision), np.ndim(bias) > 1
+    flags = trans_b, precision_level(_ROUTINE, precision), bias is not None and np.ndim(bias) > 1
     operands = a, b, group_sizes
     result = apply_epilogue(
         _ROUTINE, _call, flags, operands, None, 1, 1, bias, activation, out_dtype

@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
-from jblas.primitives.grouped import Grouped
+from jblas.primitives.grouped import GroupedGemm, GroupedOuter
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
-Matmul = TypeVar("Matmul", bound=Gemm | Grouped)
+Matmul = TypeVar("Matmul", Gemm, GroupedGemm, GroupedOuter)
 
 
 def from_real_products(call: Matmul, run_real: Callable[[Matmul], Array]) -> Array:

@@ -19,13 +19,17 @@ def can_pair(call: Gemm) -> bool:
     return machine.host().has_bf16_dot and call.factor_dtype in (BF16, E4M3, E5M2)
 
 
+def most_skinny_rows(call: Gemm, large_k_axis: int) -> int:
+    # With the contraction along its rows, the large operand is decoded for every four rows.
+    return 8 if can_pair(call) else 16 if large_k_axis == -1 else 24
+
+
 def fastest(call: Gemm) -> tuple[str, str]:
     """Returns a kernel's name or "xla", and the end of a sentence that says for what."""
     m, n, k = call.mnk
     few, many = sorted((m, n))
     large_k_axis = call.k_axes[m <= n]
-    # With the contraction along its rows, the large operand is decoded for every four rows.
-    most_rows = 8 if can_pair(call) else 16 if large_k_axis == -1 else 24
+    most_rows = most_skinny_rows(call, large_k_axis)
     is_skinny = few <= most_rows and many >= 64 and k >= (128 if large_k_axis == -1 else _SHORT_K)
     if call.mx_operands:
         is_skinny |= few <= 4

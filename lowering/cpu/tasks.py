@@ -87,12 +87,8 @@ def _tile_task(task: Task, method: Method, finish: Finish) -> None:
     m, n, k, tile_rows, tile_columns, *offsets = task.sizes(5 + SCRATCH_AREAS)
     areas = tuple(task.scratch + offset for offset in offsets)
 
-    # Neighbouring tasks share their columns of `b`, which is usually the larger operand.
-    down = m.ceil_div(tile_rows)
     index = task.parts - 1 - task.part if method.last_tile_first else task.part
-    row, column = index % down * tile_rows, index // down * tile_columns
-    rows = Span(row, (m - row).min(tile_rows))
-    columns = Span(column, (n - column).min(tile_columns))
+    rows, columns = tile_spans(index, m, n, tile_rows, tile_columns)
 
     a, b = stored(method.a, pointers, m, k), stored(method.b, pointers, n, k)
     terms = {name: next(pointers) for name, _ in finish.terms}
@@ -105,6 +101,13 @@ def _tile_task(task: Task, method: Method, finish: Finish) -> None:
             multiply(f, twin, finish, tile)
     with f.when(~extreme):
         multiply(f, method, finish, tile)
+
+
+def tile_spans(index: Value, m: Value, n: Value, height: Value, width: Value) -> tuple[Span, Span]:
+    # Neighbouring tasks share their columns of `b`, which is usually the larger operand.
+    down = m.ceil_div(height)
+    row, column = index % down * height, index // down * width
+    return Span(row, (m - row).min(height)), Span(column, (n - column).min(width))
 
 
 def multiply(f: Function, method: Method, finish: Finish, tile: Tile) -> None:

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     size: Value
 
 
-def pieces(f: Function, span: Span, size: int, backward: bool = False) -> Iterator[Span]:
+def pieces(f: Function, span: Span, size: Any, backward: bool = False) -> Iterator[Span]:
     """Generates a loop over a span, cut every `size` from its start."""
     count = span.size.ceil_div(size)
     with f.range(0, count) as index:
