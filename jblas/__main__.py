@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import contextlib
 import pathlib
 import re
 import sys
@@ -10,6 +11,9 @@ from jblas.check.command import check
 from jblas.console import console
 from jblas.device import present_device
 from jblas.isolation import Failure, Worker
+from jblas.tune.command import tune
+
+_LONGEST_TIMEOUT = 86400
 
 
 def _pattern(text: str) -> str:
@@ -17,6 +21,13 @@ def _pattern(text: str) -> str:
         return re.compile(text).pattern
     except re.error as error:
         raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected over 0 and up to {_LONGEST_TIMEOUT}, got {text}")
 
 
 def _output_file(text: str) -> pathlib.Path:
@@ -34,13 +45,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command")
     verify = commands.add_parser("check", help="verify every kernel that this device can run")
     measure = commands.add_parser("bench", help="time jblas beside its peers")
-    for command, seconds in ((verify, 60), (measure, 120)):
+    choose = commands.add_parser(
+        "tune", help="make the fastest right kernels this device's default"
+    )
+    for command, seconds in ((verify, 60), (measure, 120), (choose, 60)):
         command.add_argument(
             "--filter", type=_pattern, default="", metavar="RE", help="run only what matches"
         )
         command.add_argument(
             "--timeout",
-            type=float,
+            type=_seconds,
             default=seconds,
             metavar="SECONDS",
             help="when one item counts as hung (default: %(default)s)",
@@ -60,6 +74,8 @@ def main() -> int:
     console().print(f"jblas on {device.description}", style="bold")
     if arguments.command == "check":
         passed = check(device, arguments.filter, arguments.timeout)
+    elif arguments.command == "tune":
+        passed = tune(device, arguments.filter, arguments.timeout)
     elif arguments.command == "bench":
         passed = bench(device, arguments.filter, arguments.timeout, arguments.json)
     else:

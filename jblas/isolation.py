@@ -6,9 +6,9 @@ import os
 import queue
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -23,15 +23,22 @@ class Failure:
     reason: str
     hung: bool = False
 
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        return Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+
 
 class Worker:
     """One child process, which is replaced after any failure: a device error can outlast a job."""
 
     def __init__(self) -> None:
         self._child: tuple[Any, Connection] | None = None
+        self._retired = False
 
     def run(self, job: Callable[[], Any], seconds: float) -> Any:
         """Returns `job()`, or a `Failure`. The job and its result must be picklable."""
+        if self._retired:
+            raise CancelledError
         if self._child is None:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
@@ -58,6 +65,11 @@ class Worker:
             self.close()
         return result
 
+    def retire(self) -> None:
+        """Ends the child, and the jobs that another thread still has for this worker."""
+        self._retired = True
+        self.close()
+
     def close(self) -> None:
         if self._child:
             process, pipe = self._child
@@ -67,29 +79,43 @@ class Worker:
             pipe.close()
 
 
+class Pool:
+    """Several workers, which start when they get a job and end with the `with` block."""
+
+    def __init__(self, size: int) -> None:
+        self._workers = [Worker() for _ in range(size)]
+        self._threads = ThreadPoolExecutor(size)
+        # The last one back is the first out, so a few jobs start few processes.
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def map(self, fn: Callable[[Worker, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """Yields `fn(worker, item)` for each item in order, using all workers at once."""
+
+        def with_worker(item: Any) -> Any:
+            worker = self._idle.get()
+            try:
+                return fn(worker, item)
+            finally:
+                self._idle.put(worker)
+
+        return self._threads.map(with_worker, items)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.retire()
+
+
 def map_on_workers(
     fn: Callable[[Worker, Any], Any], items: Iterable[Any], workers: int
 ) -> Iterator[Any]:
-    """Yields `fn(worker, item)` for each item in order, using several workers at once."""
-    everyone = [Worker() for _ in range(workers)]
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-    for worker in everyone:
-        idle.put(worker)
-
-    def with_worker(item: Any) -> Any:
-        worker = idle.get()
-        try:
-            return fn(worker, item)
-        finally:
-            idle.put(worker)
-
-    threads = ThreadPoolExecutor(workers)
-    try:
-        yield from threads.map(with_worker, items)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        for worker in everyone:
-            worker.close()
+    with Pool(workers) as pool:
+        yield from pool.map(fn, items)
 
 
 def _serve(pipe: Connection) -> None:
@@ -104,7 +130,7 @@ def _serve(pipe: Connection) -> None:
         try:
             result = job()
         except Exception as error:
-            result = Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+            result = Failure.of(error)
         pipe.send(result)
 
 

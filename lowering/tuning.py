@@ -132,7 +132,7 @@ def _table(device_kind: Any, stamp: Any, entries: Any, rejected: Any) -> Table:
     def entry(kind: Any, sizes: Any, winners: Any) -> Entry:
         if not all(0 < size < 2**63 for size in _all_of(int, sizes)):
             raise ValueError(f"sizes {sizes} are out of range")
-        return Entry(*_all_of(str, [kind]), tuple(sizes), _all_of(str, winners))
+        return Entry(_all_of(str, [kind])[0], tuple(sizes), _all_of(str, winners))
 
     _all_of(str, [device_kind, stamp])
     return Table(device_kind, stamp, tuple(entry(**x) for x in entries), _all_of(str, rejected))

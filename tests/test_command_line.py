@@ -1,17 +1,13 @@
-import ctypes
-import functools
 import json
 import pathlib
 import subprocess
 import sys
-import time
 
 import jax.numpy as jnp
 import pytest
 
 from jblas.bench.rows import benchmark_rows
 from jblas.bench.timing import Contender, Workload, measure
-from jblas.check.command import Job, run_jobs
 
 
 def jblas_command(*arguments):
@@ -33,7 +29,7 @@ def test_check():
     assert done.returncode == 0, done.stdout + done.stderr
     for text in ("jblas on cpu", "skinny", "openblas", "blocked", "xla", "All checks passed"):
         assert text in done.stdout
-    assert "checking: 4 of 4" in done.stderr
+    assert "checking: 1 of 1" in done.stderr
 
 
 def test_bench_saves_json(tmp_path):
@@ -48,6 +44,7 @@ def test_bench_saves_json(tmp_path):
     ("arguments", "message"),
     [
         (["check", "--filter", "("], "not a regular expression"),
+        (["tune", "--timeout", "nan"], "expected over 0"),
         (["bench", "--filter", "nothing"], "no row matches"),
         (["bench", "--json", "missing/out.json"], "existing folder"),
     ],
@@ -58,22 +55,10 @@ def test_bad_arguments(arguments, message):
     assert message in done.stderr
 
 
-def test_check_survives_kernels_that_crash_hang_raise_or_err(capsys):
-    jobs = [
-        Job("crashing", "case", functools.partial(ctypes.string_at, 0)),
-        Job("hanging", "case", functools.partial(time.sleep, 1000)),
-        Job("raising", "case", functools.partial(float, "x")),
-        Job("erring", "case", functools.partial(float, "nan")),
-        Job("good", "case", functools.partial(float, "0.25")),
-    ]
-    assert not run_jobs(jobs, seconds=8, workers=2)
-    report = capsys.readouterr().out
-    assert "FAILED crashing, case: crashed: Segmentation fault" in report
-    assert "FAILED hanging, case: hung" in report
-    assert "FAILED raising, case: ValueError" in report
-    assert "FAILED erring, case: wrong" in report
-    assert "0.250" in report
-    assert "4 checks failed" in report
+def test_a_cpu_needs_no_tuning():
+    done = jblas_command("tune")
+    assert done.returncode == 0
+    assert "nothing to tune" in done.stdout
 
 
 def test_bench_does_not_time_a_wrong_result():

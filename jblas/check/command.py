@@ -1,4 +1,4 @@
-"""Runs every case on every kernel of the present device, and on the reference."""
+"""Runs every case on every kernel of the present device that takes it, and on the reference."""
 
 import collections
 import dataclasses
@@ -7,114 +7,114 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-import jax
-
 from jblas.check.cases import CASES
-from jblas.check.problem import Problem
+from jblas.check.grouped import GROUPED_CASES
+from jblas.check.kernels import Case, able_kernels, kernel_error
+from jblas.check.quantize import QUANTIZE_CASES
 from jblas.check.routine_cases import ROUTINE_CASES
-from jblas.check.routine_problem import RoutineProblem
 from jblas.console import console, table, with_progress
 from jblas.device import Device
-from jblas.isolation import Failure, Worker, map_on_workers
-from jblas.lowering.choice import REFERENCE, candidates, default_target, kernel_backend
-from jblas.primitives.gemm import Gemm
+from jblas.isolation import Failure, Pool, Worker
+from jblas.lowering.choice import REFERENCE
+
+ALL_CASES: tuple[Case, ...] = (*CASES, *GROUPED_CASES, *QUANTIZE_CASES, *ROUTINE_CASES)
 
 # A kernel that keeps hanging has failed, and must not use up the time of the others.
 _MOST_HANGS = 3
+_MOST_WORKERS = 16
+_DEVICE_BYTES_PER_WORKER = 6 << 30
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """`run` returns an error as `Problem.error` does, or None if the kernel declines the case."""
+@dataclasses.dataclass
+class Verdict:
+    """How one kernel did: its error, as a share of the bound, or its failure on each case."""
 
-    kernel: str
-    case: str
-    run: Callable[[], float | None]
-
-
-def kernel_error(name: str, problem: Problem) -> float | None:
-    """Runs one named kernel on the present device, whether or not `auto` would choose it."""
-    with jax.enable_x64(problem.needs_x64):
-        call, target = problem.call(), default_target()
-        if name == REFERENCE:
-            return problem.error(jax.jit(Gemm.reference)(call))
-        kernels = candidates(call.routine, target.platform, kernel_backend(target.platform))
-        assert not isinstance(kernels, str)
-        kernel = next(kernel for kernel in kernels if kernel.name == name)
-        if kernel.declines(call, target):
-            return None
-        return problem.error(jax.jit(lambda call: kernel.run(call, target))(call))
+    errors: list[float] = dataclasses.field(default_factory=list)
+    failures: list[Failure] = dataclasses.field(default_factory=list)
 
 
-def backend_error(backend: str, problem: RoutineProblem) -> float | None:
-    try:
-        return problem.error_on(backend)
-    except NotImplementedError:
-        if backend == REFERENCE:
-            raise
-        return None
+def pool_for(device: Device) -> Pool:
+    """Most of the time goes into compiling, which workers share. A TPU serves only one process."""
+    by_memory = (device.memory_bytes or 8 * _DEVICE_BYTES_PER_WORKER) // _DEVICE_BYTES_PER_WORKER
+    count = max(1, min(_MOST_WORKERS, os.cpu_count() or 1, by_memory))
+    return Pool(1 if device.platform == "tpu" else count)
 
 
-def routine_jobs(platform: str) -> list[Job]:
-    """The routines other than gemm, on the platform's kernels and on the reference."""
+def check(device: Device, pattern: str, seconds: float, cases: Sequence[Case] = ALL_CASES) -> bool:
+    """Prints the verdicts, and returns whether all is well."""
+    out, kernels = console(), () if isinstance(device.kernels, str) else device.kernels
+    if not kernels:
+        out.print(f"Only the reference can be checked: {device.kernels}")
     # Compiling for an accelerator is slow, and the reference is the same code everywhere.
     one_of_each = {problem.routine: problem for problem in reversed(ROUTINE_CASES)}
-    cases = {
-        kernel_backend(platform): ROUTINE_CASES,
-        REFERENCE: ROUTINE_CASES if platform == "cpu" else tuple(one_of_each.values()),
-    }
-    return [
-        Job(backend, str(problem), functools.partial(backend_error, backend, problem))
-        for backend, problems in cases.items()
-        for problem in problems
-    ]
+    left_out = set() if device.platform == "cpu" else {*ROUTINE_CASES} - {*one_of_each.values()}
 
+    def wanted(case: Case) -> list[str]:
+        names = kernels if case in left_out else (*kernels, REFERENCE)
+        return [name for name in names if re.search(pattern, f"{name} {case}")]
 
-def check(device: Device, pattern: str, seconds: float) -> bool:
-    """Prints the verdicts, and returns whether all is well."""
-    kernels = () if isinstance(device.kernels, str) else device.kernels
-    if not kernels:
-        console().print(f"Only the reference can be checked: {device.kernels}")
-    jobs = [
-        Job(kernel, str(problem), functools.partial(kernel_error, kernel, problem))
-        for kernel in (*kernels, REFERENCE)
-        for problem in CASES
-    ]
-    jobs += routine_jobs(device.platform)
-    jobs = [job for job in jobs if re.search(pattern, f"{job.kernel} {job.case}")]
-    if not jobs:
+    if not any(map(wanted, cases)):
         raise SystemExit(f"no kernel or case matches {pattern!r}")
-    # Most of the time goes into compiling. A TPU serves only one process.
-    workers = 1 if device.platform == "tpu" else min(8, os.cpu_count() or 1)
-    return run_jobs(jobs, seconds, workers)
+    with pool_for(device) as pool:
+        verdicts = verify(pool, cases, wanted, seconds)
 
-
-def run_jobs(jobs: Sequence[Job], seconds: float, workers: int) -> bool:
-    hangs: collections.Counter[str] = collections.Counter()
-
-    def run(worker: Worker, job: Job) -> float | Failure | None:
-        if hangs[job.kernel] >= _MOST_HANGS:
-            return Failure(f"not run, after {_MOST_HANGS} hangs of this kernel")
-        outcome = worker.run(job.run, seconds)
-        hangs[job.kernel] += isinstance(outcome, Failure) and outcome.hung
-        if isinstance(outcome, float) and not outcome <= 1:
-            return Failure(f"wrong: the error is {outcome:.3g} times the bound")
-        return outcome
-
-    out, outcomes = console(), collections.defaultdict(list)
-    results = with_progress(map_on_workers(run, jobs, workers), len(jobs), "checking")
-    for outcome, job in zip(results, jobs, strict=True):
-        outcomes[job.kernel].append(outcome)
-        if isinstance(outcome, Failure):
-            out.print(f"FAILED {job.kernel}, {job.case}: {outcome.reason}", style="red")
-
-    summary, failures = table("kernel", "passed", "failed", "declined", "worst error / bound"), 0
-    for kernel, found in outcomes.items():
-        errors = [outcome for outcome in found if isinstance(outcome, float)]
-        failed = sum(isinstance(outcome, Failure) for outcome in found)
-        counts = len(errors), failed, found.count(None)
-        summary.add_row(kernel, *map(str, counts), f"{max(errors):.3f}" if errors else "-")
-        failures += failed
+    summary = table("kernel", "passed", "failed", "worst error / bound")
+    for name in sorted(verdicts, key=(*kernels, REFERENCE).index):
+        errors, failures = verdicts[name].errors, verdicts[name].failures
+        worst = f"{max(errors):.3f}" if errors else "-"
+        summary.add_row(name, str(len(errors)), str(len(failures)), worst)
     out.print(summary)
-    out.print(f"{failures} checks failed." if failures else "All checks passed.")
-    return not failures
+    if not pattern and (idle := [name for name in kernels if name not in verdicts]):
+        out.print(
+            f"These take no case on this device, so `auto` never runs them: {', '.join(idle)}"
+        )
+    if not verdicts:
+        raise SystemExit(f"no kernel that matches {pattern!r} takes a case that does")
+    failed = sum(len(verdict.failures) for verdict in verdicts.values())
+    out.print(f"{failed} checks failed." if failed else "All checks passed.")
+    return not failed
+
+
+def verify(
+    pool: Pool,
+    cases: Sequence[Case],
+    wanted: Callable[[Case], Sequence[str]],
+    seconds: float,
+    *,
+    stop_at_failure: bool = False,
+) -> dict[str, Verdict]:
+    """Runs each case on those `wanted` kernels that take it, and prints what fails.
+
+    Args:
+      seconds: the limit for one kernel on one case.
+      stop_at_failure: whether a kernel that has failed is spared its other cases.
+    """
+    verdicts: dict[str, Verdict] = collections.defaultdict(Verdict)
+    out = console()
+
+    def record(name: str, case: Case, outcome: float | Failure | None) -> None:
+        if isinstance(outcome, float) and not outcome <= 1:
+            outcome = Failure(f"wrong: the error is {outcome:.3g} times the bound")
+        if isinstance(outcome, Failure):
+            verdicts[name].failures.append(outcome)
+            out.print(f"FAILED {name}, {case}: {outcome.reason}", style="red")
+        elif outcome is not None:
+            verdicts[name].errors.append(outcome)
+
+    def run(worker: Worker, case: Case) -> None:
+        able = worker.run(functools.partial(able_kernels, case), seconds)
+        if isinstance(able, Failure):
+            # No kernel has run yet.
+            return record(REFERENCE, case, able)
+        for name in (name for name in wanted(case) if name in (*able, REFERENCE)):
+            failures = verdicts[name].failures
+            if stop_at_failure and failures:
+                continue
+            if sum(failure.hung for failure in failures) >= _MOST_HANGS:
+                record(name, case, Failure(f"not run, after {_MOST_HANGS} hangs of this kernel"))
+            else:
+                record(name, case, worker.run(functools.partial(kernel_error, name, case), seconds))
+
+    cases = [case for case in cases if wanted(case)]
+    list(with_progress(pool.map(run, cases), len(cases), "checking"))
+    return dict(verdicts)

@@ -11,7 +11,6 @@ import pytest
 from small_problems import small
 
 import jblas
-from jblas.check.command import backend_error, routine_jobs
 from jblas.check.oracles import REAL_ONLY, ROUTINES
 from jblas.check.routine_cases import ROUTINE_CASES, flag_choices
 from jblas.check.routine_problem import RoutineProblem
@@ -106,17 +105,3 @@ def test_the_oracle_rejects_one_slightly_wrong_entry(routine):
     assert problem.error(result, inputs) > 1
     with pytest.raises(TypeError, match="float64"):
         problem.error(result.astype(np.float64), inputs)
-
-
-def test_check_runs_the_table_on_the_kernels_and_the_reference():
-    def cases(platform, backend):
-        return [job.case for job in routine_jobs(platform) if job.kernel == backend]
-
-    table = [str(problem) for problem in ROUTINE_CASES]
-    assert cases("cpu", "native") == cases("cpu", "xla") == cases("cuda", "pallas") == table
-    assert sorted(case.split()[0] for case in cases("cuda", "xla")) == sorted(ROUTINES)
-
-
-def test_check_counts_a_backend_without_the_routine_as_declining():
-    assert backend_error("pallas", small("symv")) is None
-    assert backend_error("interpret", small("axpy")) <= 1
