@@ -6,6 +6,7 @@ from functools import partial
 from jblas.bench import workloads as w
 from jblas.bench.blas_rows import blas_rows, blas_sweep
 from jblas.bench.expert_rows import expert_rows
+from jblas.bench.mx_rows import mx_rows
 from jblas.bench.row import Row
 from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
 
@@ -22,7 +23,9 @@ def demonstration_rows(platform: str) -> list[Row]:
 def benchmark_rows(platform: str) -> list[Row]:
     if platform != "cpu":
         return _accelerator_rows() + expert_rows(platform)
-    return _cpu_rows() + expert_rows(platform) + blas_rows() + _cpu_sweep() + blas_sweep()
+    return (
+        _cpu_rows() + mx_rows() + expert_rows(platform) + blas_rows() + _cpu_sweep() + blas_sweep()
+    )
 
 
 def _decoding_rows(targets: Mapping[str, float]) -> list[Row]:

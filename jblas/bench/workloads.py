@@ -24,9 +24,16 @@ _BEYOND_CACHE_BYTES = 192 << 20
 _seeds = itertools.count()
 
 
-def _random(*shape: int, dtype: Any = "float32") -> Array:
+def random(*shape: int, dtype: Any = "float32") -> Array:
     x = np.random.default_rng(next(_seeds)).standard_normal(shape, np.float32)
     return jnp.asarray(x * 20 if dtype == "int8" else x).astype(dtype)
+
+
+def rotating(*arguments: Any) -> list[tuple[Any, ...]]:
+    """So many copies of a call's arguments that they cannot stay in cache."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
+    copies = _BEYOND_CACHE_BYTES // size
+    return [arguments, *(jax.tree.map(jnp.copy, arguments) for _ in range(copies))]
 
 
 def tolerance_for(dtype: Any) -> float:
@@ -50,8 +57,8 @@ def _spellings(trans: str, m: int, **options: Any) -> list[Callable[[Array, Arra
 def dense(
     m: int, n: int, k: int, dtype: str = "float32", trans: str = "NN", batch: tuple[int, ...] = ()
 ) -> Workload:
-    a = _random(*batch, *((m, k) if trans[0] == "N" else (k, m)), dtype=dtype)
-    b = _random(*batch, *((k, n) if trans[1] == "N" else (n, k)), dtype=dtype)
+    a = random(*batch, *((m, k) if trans[0] == "N" else (k, m)), dtype=dtype)
+    b = random(*batch, *((k, n) if trans[1] == "N" else (n, k)), dtype=dtype)
     out = a.dtype if a.dtype.itemsize > 1 else compute_dtype(a.dtype)
     peers = {
         JAX: [Contender(f, [(a, b)]) for f in _spellings(trans, m, preferred_element_type=out)]
@@ -70,7 +77,7 @@ def dense(
 
 def fused(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
     """`gelu(alpha * a @ b + beta * c + bias)`."""
-    arguments = (*(_random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (m, n), (n,))),)
+    arguments = (*(random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (m, n), (n,))),)
     alpha, beta = k**-0.5, 0.5
 
     def own(a: Array, b: Array, c: Array, bias: Array) -> Array:
@@ -97,17 +104,15 @@ def mx_weight(
     `rotate`, each call reads a copy of the weight that is not in cache.
     """
     axis = 1 if trans_b == "T" else 0
-    w = mx.quantize(_random(*(n, k)[:: 1 if axis else -1]), format, axis)
-    x_mx = mx.quantize(_random(m, k), rows if rows in FORMATS else format)
+    w = mx.quantize(random(*(n, k)[:: 1 if axis else -1]), format, axis)
+    x_mx = mx.quantize(random(m, k), rows if rows in FORMATS else format)
     # The peers are free to work in bf16 wherever that loses nothing.
     dtype = np.dtype("bfloat16" if rows in FORMATS else rows)
     x_dense = mx.dequantize(x_mx, dtype)
     out = np.dtype("float32") if rows in FORMATS else dtype
 
     def calls(*arguments: Any) -> list[tuple[Any, ...]]:
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
-        copies = _BEYOND_CACHE_BYTES // size if rotate else 0
-        return [arguments, *(jax.tree.map(jnp.copy, arguments) for _ in range(copies))]
+        return rotating(*arguments) if rotate else [arguments]
 
     def typed(x: mx.MXArray) -> tuple[Array, Array]:
         codes = np.asarray(x.codes).view(FORMATS[x.format].element)
@@ -152,7 +157,7 @@ def mx_weight(
 
 def gradient(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
     """The gradients of a layer with bias and ReLU."""
-    arguments = (*(_random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,))),)
+    arguments = (*(random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,))),)
 
     def gradient_of(layer: Callable[..., Array]) -> Contender:
         return Contender(jax.grad(lambda *xs: (layer(*xs) ** 2).sum(), (0, 1, 2)), [arguments])
@@ -169,8 +174,8 @@ def gradient(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
 
 def training_step(rows: int, width: int) -> Workload:
     """One step of gradient descent on a four-layer perceptron, in one jitted program."""
-    layers = [(_random(width, width) / width**0.5, _random(width)) for _ in range(4)]
-    arguments = [(layers, _random(rows, width), _random(rows, width))]
+    layers = [(random(width, width) / width**0.5, random(width)) for _ in range(4)]
+    arguments = [(layers, random(rows, width), random(rows, width))]
 
     def step_with(linear: gpt2.Linear) -> Contender:
         def loss(layers: Any, x: Array, y: Array) -> Array:
@@ -188,13 +193,13 @@ def training_step(rows: int, width: int) -> Workload:
 
 def mapped_rows(m: int, n: int, k: int) -> Workload:
     """`vmap` over single rows, with a shared weight."""
-    arguments = [(_random(m, 1, k), _random(k, n))]
+    arguments = [(random(m, 1, k), random(k, n))]
     own, peer = (Contender(jax.vmap(f, (0, None)), arguments) for f in (jblas.gemm, jnp.matmul))
     return Workload(own, {JAX: [peer]}, 1e-5, flops=2 * m * n * k)
 
 
 def tiny_eager_call() -> Workload:
-    arguments = [(_random(8, 8), _random(8, 8))]
+    arguments = [(random(8, 8), random(8, 8))]
     peer = Contender(jnp.matmul, arguments)
     return Workload(Contender(jblas.gemm, arguments, jit=False), {JAX: [peer]}, 1e-5)
 

@@ -5,7 +5,7 @@ They were measured on two Zen 5 cores; `python -m jblas bench --filter sweep` sh
 
 import math
 
-from jblas.lowering.cpu import machine, openblas
+from jblas.lowering.cpu import integer, machine, openblas
 from jblas.lowering.cpu.finish import Finish
 from jblas.primitives.dtypes import BF16, E4M3, E5M2, F32, is_complex, is_integer
 from jblas.primitives.gemm import Gemm
@@ -31,6 +31,8 @@ def fastest(call: Gemm) -> tuple[str, str]:
     large_k_axis = call.k_axes[m <= n]
     most_rows = most_skinny_rows(call, large_k_axis)
     is_skinny = few <= most_rows and many >= 64 and k >= (128 if large_k_axis == -1 else _SHORT_K)
+    if integer.weights_of(call):
+        return "integer", "for MXINT8"
     if call.mx_operands:
         is_skinny |= few <= 4
         return ("skinny", "for few rows") if is_skinny else ("blocked", "for many rows")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jblas.lowering.complex import from_real_products
-from jblas.lowering.cpu import crossovers, machine, openblas, tasks
+from jblas.lowering.cpu import crossovers, integer, machine, openblas, tasks
 from jblas.lowering.cpu.blocked import Blocked
 from jblas.lowering.cpu.finish import Finish
 from jblas.lowering.cpu.library_gemm import OpenBlas
@@ -23,14 +23,35 @@ def method_fields(call: Gemm) -> dict[str, Any]:
     return {"machine": machine.host(), "dtype": call.raw_dtype, "a": a, "b": b}
 
 
+def _with_small_rows(call: Gemm, mirrored: bool) -> Gemm:
+    """Puts the contraction along the rows of `a`, or if `mirrored` of `b`."""
+    if mirrored and call.trans_b == "N":
+        return call.replace(b=jax.tree.map(jnp.matrix_transpose, call.b), trans_b="T")
+    if not mirrored and call.trans_a != "N":
+        return call.replace(a=jax.tree.map(jnp.matrix_transpose, call.a), trans_a="N")
+    return call
+
+
 def _run_skinny(call: Gemm) -> Array:
     m, n, _ = call.mnk
-    mirrored = n < m
-    if mirrored and call.trans_b == "N":
-        call = call.replace(b=jax.tree.map(jnp.matrix_transpose, call.b), trans_b="T")
-    if not mirrored and call.trans_a != "N":
-        call = call.replace(a=jax.tree.map(jnp.matrix_transpose, call.a), trans_a="N")
-    return tasks.run(call, Skinny(**method_fields(call), few=min(m, n), mirrored=mirrored))
+    call = _with_small_rows(call, n < m)
+    return tasks.run(call, Skinny(**method_fields(call), few=min(m, n), mirrored=n < m))
+
+
+def _run_integer(call: Gemm) -> Array:
+    mirrored = integer.weights_of(call) == "a"
+    call, rows = _with_small_rows(call, mirrored), call.mnk[mirrored]
+    group = min(rows, integer.LARGEST_GROUP)
+    return tasks.run(call, integer.Integer(**method_fields(call), group=group, mirrored=mirrored))
+
+
+def _integer_declines(call: Gemm) -> str | None:
+    if integer.weights_of(call) is None:
+        return (
+            "it takes MXINT8 times MXFP4, or times MXINT8 if the processor has a byte dot product, "
+            "with blocks along the contraction and the weight stored [n, k]"
+        )
+    return None
 
 
 def _skinny_declines(call: Gemm) -> str | None:
@@ -77,6 +98,7 @@ def _kernel(
 
 
 GEMM_KERNELS = [
+    _kernel("integer", _run_integer, _integer_declines),
     _kernel("skinny", lambda call: from_real_products(call, _run_skinny), _skinny_declines),
     _kernel("openblas", run_openblas, _openblas_declines),
     _kernel("blocked", run_blocked, lambda _: None),

@@ -33,6 +33,13 @@ class Machine:
         return self.has_avx512 and "avx512bf16" in self.features
 
     @property
+    def has_byte_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes to each 32-bit lane."""
+        if self.is_arm:
+            return "dotprod" in self.features
+        return self.has_avx2 and ("avx512vnni" if self.has_avx512 else "avxvnni") in self.features
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if self.has_avx2 else 16
 

@@ -1,6 +1,7 @@
 """Decodes parts of a matrix into the scratch layouts that the multiplication loops read."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -82,13 +83,19 @@ def transposer(machine: Machine, dtype: np.dtype) -> Native:
             )
             for i in range(lanes)
         ]
-        # Each round swaps the off-diagonal corners of squares twice as large as the last.
-        for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
-            upper = [lanes + j - size if j & size else j for j in range(lanes)]
-            lower = [lanes + j if j & size else j + size for j in range(lanes)]
-            for i in (i for i in range(lanes) if not i & size):
-                x, y = square[i], square[i + size]
-                square[i], square[i + size] = x.shuffle(upper, y), x.shuffle(lower, y)
-        for i, line in enumerate(square):
+        for i, line in enumerate(transposed(square)):
             f.store(to + (column + i) * to_stride, line)
     return f.compile()
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Returns the columns of a square of vectors."""
+    square, lanes = list(rows), len(rows)
+    # Each round swaps the off-diagonal corners of squares twice as large as the last.
+    for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        upper = [lanes + j - size if j & size else j for j in range(lanes)]
+        lower = [lanes + j if j & size else j + size for j in range(lanes)]
+        for i in (i for i in range(lanes) if not i & size):
+            x, y = square[i], square[i + size]
+            square[i], square[i + size] = x.shuffle(upper, y), x.shuffle(lower, y)
+    return square

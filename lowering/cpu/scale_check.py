@@ -10,9 +10,8 @@ from jblas.primitives.mx.formats import BLOCK, F32_MANTISSA_BITS, NAN_SCALE
 
 
 @functools.cache
-def extreme_scale_finder(machine: Machine, encoding: Encoding) -> Native:
+def extreme_scale_finder(machine: Machine, encoding: Encoding, least: int, greatest: int) -> Native:
     """Compiles `(*stored, start, size) -> bool`, for a span of the axis that is not contracted."""
-    assert encoding.format
     f = Function(machine, "find_extreme_scales", [*STORED_PARAMETERS, I64, I64], I1)
     *fields, start, size = f.arguments
     stored = Stored(*fields)
@@ -32,7 +31,6 @@ def extreme_scale_finder(machine: Machine, encoding: Encoding) -> Native:
             first, length = stored.scales + start, size
         entry = I8
 
-    least, greatest = encoding.format.ordinary_scales
     itemsize = entry.width // 8
     wide = vector(entry, machine.vector_bytes // itemsize)
     found = Variable(f, f.constant(0, vector(I8, wide.count)))

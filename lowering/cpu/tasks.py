@@ -122,7 +122,10 @@ def has_extreme_scales(f: Function, method: Method, tile: Tile) -> Value:
     extreme = f.constant(0, I1)
     for encoding, matrix, span in ((method.a, tile.a, tile.rows), (method.b, tile.b, tile.columns)):
         if encoding.format and len(variants(method)) > 1:
-            extreme |= f.call(extreme_scale_finder(method.machine, encoding), *matrix, *span)
+            bounds = method.ordinary_scales(encoding.format)
+            extreme |= f.call(
+                extreme_scale_finder(method.machine, encoding, *bounds), *matrix, *span
+            )
     return extreme
 
 

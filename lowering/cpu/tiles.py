@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import STORED_PARAMETERS, Encoding, Stored
 from jblas.lowering.cpu.packing import transposer
 from jblas.lowering.cpu.values import I64, POINTER, Value, type_for, vector
-from jblas.primitives.mx.formats import BLOCK
+from jblas.primitives.mx.formats import BLOCK, MXFormat
 
 SCRATCH_AREAS = 4
 
@@ -156,7 +156,11 @@ class Method:
     def zeros(self, f: Function) -> Value:
         return f.constant(0, vector(type_for(self.dtype), self.lanes))
 
-    def in_dtype(self, dtype: np.dtype) -> Self:
+    def ordinary_scales(self, fmt: MXFormat) -> tuple[int, int]:
+        """The scales that it gets right. The others are left to its twin in float64."""
+        return fmt.ordinary_scales
+
+    def in_dtype(self, dtype: np.dtype) -> "Method":
         return dataclasses.replace(self, dtype=dtype)
 
     def limits(self, m: int, n: int, k: int) -> TileLimits:

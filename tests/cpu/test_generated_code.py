@@ -28,24 +28,6 @@ HOST = machine.host()
 KERNELS = {kernel.name: kernel for kernel in GEMM_KERNELS}
 
 
-def without(*words):
-    features = tuple(f for f in HOST.features if not any(word in f for word in words))
-    return dataclasses.replace(HOST, features=features)
-
-
-# Without AVX2, the generators take the portable path that Arm uses.
-MACHINES = {
-    "host": HOST,
-    "no AVX-512": without("512", "avx10"),
-    "portable": without("512", "avx10", "avx2"),
-}
-
-
-@pytest.fixture(params=MACHINES)
-def each_machine(request, monkeypatch):
-    monkeypatch.setattr(machine, "host", lambda: MACHINES[request.param])
-
-
 def run(name, **fields):
     call = Gemm(**fields, out_dtype=np.dtype("float32"))
     return jax.jit(lambda call: KERNELS[name].run(call, Target("cpu")))(call)
@@ -60,9 +42,8 @@ def test_cases(each_machine, problem):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("problem", ROUTINE_CASES[::3], ids=str)
-@pytest.mark.parametrize("name", ["no AVX-512", "portable"])
-def test_routine_cases(monkeypatch, name, problem):
-    monkeypatch.setattr(machine, "host", lambda: MACHINES[name])
+@pytest.mark.parametrize("each_machine", ["no AVX-512", "portable"], indirect=True)
+def test_routine_cases(each_machine, problem):
     with jax.enable_x64(problem.needs_x64), jblas.use_backend("native"):
         inputs = problem.inputs()
         # A new function, so that no lowering for another machine is reused.
@@ -119,7 +100,7 @@ def test_sigmoid_is_accurate_over_the_whole_range(x64, dtype):
 def test_generators_compile_for_arm(monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", ("neon",))
+    arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", ("dotprod", "neon"))
     listings = []
 
     def compile_only(module, _, target_machine):
@@ -135,9 +116,13 @@ def test_generators_compile_for_arm(monkeypatch):
         jax.eval_shape(lambda call, name=name: KERNELS[name].run(call, Target("cpu")), call)
     a = jax.ShapeDtypeStruct((40, 40), np.float32)
     with jblas.use_backend("native"):
+        for format, axis in (("mxfp4", 1), ("nvfp4", 0), ("mxfp6_e2m3", 1)):
+            jax.jit(
+                lambda a, b, w=(format, axis): mx.quantize(a, "mxint8") @ mx.quantize(b, *w).T
+            ).lower(a, a)
         for f in (jblas.trsm, jblas.syr2k, lambda a, b: jblas.hemv(a * 1j, b[0]) + jblas.nrm2(b)):
             jax.jit(lambda a, b, f=f: f(a, b)).lower(a, a)
-    assert "fmla" in "".join(listings)
+    assert "fmla" in "".join(listings) and "sdot" in "".join(listings)
 
 
 @pytest.mark.parametrize("cores", [1, 3, 16])
