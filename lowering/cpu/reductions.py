@@ -56,7 +56,7 @@ def _nrm2(numbers: Numbers, walk: Walk) -> Value:
     largest, squares = Total(numbers, zero, 1, Value.max), Total(numbers, zero, 1)
     for _, x in walk(0, of=2):
         largest.include(abs(x))
-    scale = emit(f, norm_scale, numbers.real, {"largest": largest.result()})
+    scale = emit(f, norm_scale, largest.result())
     for _, x in walk(1, of=2):
         scaled = x * scale.lane(0).splat(x.lanes)
         squares.include(scaled * scaled)
