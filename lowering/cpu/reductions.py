@@ -69,8 +69,8 @@ def _greatest_key(numbers: Numbers, walk: Walk, greatest: bool) -> Value:
     best = Total(numbers, f.constant(least, type_for(integer)), 1, Value.max)
     for count, x in walk():
         if numbers.lanes_per_entry == 2:
-            x = emit(f, complex_size, numbers.real, {"real": x, "imag": numbers.swap_parts(x)})
-        keys = emit(f, functools.partial(size_key, greatest=greatest), numbers.real, {"x": x})
+            x = emit(f, complex_size, x, numbers.swap_parts(x))
+        keys = emit(f, functools.partial(size_key, greatest=greatest), x)
         if count is not None:
             keys = f.first_lanes(keys.type, count * numbers.lanes_per_entry).select(keys, least)
         best.include(keys)
