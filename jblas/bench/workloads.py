@@ -172,7 +172,9 @@ def gradient(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
     return Workload(own, {JAX: [plain]}, tolerance_for(dtype), exact, 6 * m * n * k, unit=dtype)
 
 
-def training_step(rows: int, width: int) -> Workload:
+def training_step(
+    rows: int, width: int, own: gpt2.Linear = gpt2.jblas_linear, tolerance: float = 1e-4
+) -> Workload:
     """One step of gradient descent on a four-layer perceptron, in one jitted program."""
     layers = [(random(width, width) / width**0.5, random(width)) for _ in range(4)]
     arguments = [(layers, random(rows, width), random(rows, width))]
@@ -188,7 +190,7 @@ def training_step(rows: int, width: int) -> Workload:
 
         return Contender(step, arguments)
 
-    return Workload(step_with(gpt2.jblas_linear), {JAX: [step_with(gpt2.jax_linear)]}, 1e-4)
+    return Workload(step_with(own), {JAX: [step_with(gpt2.jax_linear)]}, tolerance)
 
 
 def mapped_rows(m: int, n: int, k: int) -> Workload:
