@@ -43,6 +43,8 @@ class Rounding:
     dtype: np.dtype
     scale_rule: str
     stochastic: bool
+    # Whether multiplication does, as in a GPU kernel. XLA and TPUs flush them.
+    keeps_subnormals: bool = False
 
     @property
     def layout(self) -> FloatBits:
@@ -55,6 +57,7 @@ class Rounding:
         block_sum: Callable[[Array], Array],
         noise: Array | None = None,
         tensor_scale: Array | None = None,
+        spread: Callable[[Array], Array] = lambda x: x,
     ) -> tuple[Array, Array]:
         """Returns the codes of a tile of whole blocks, and their stored scale bytes.
 
@@ -64,20 +67,24 @@ class Rounding:
           block_sum: likewise for floats. Only the rule "best" calls it.
           noise: from `element_noise`, if rounding is stochastic.
           tensor_scale: float32, if the format has one. It broadcasts against the scales.
+          spread: repeats the number of each block over it, where arrays do not broadcast.
         """
         bits = self.layout.bits(x)
         largest = block_max(bits & self.layout.magnitude_mask)
+
+        def divisor(scales: Array) -> Divisor:
+            return Divisor(*map(spread, self.divisor(scales, largest, tensor_scale)))
+
         first = scales = self.first_scale(largest, tensor_scale)
         if self.other_scales:
-            baseline = self.error(bits, self.divisor(first, largest, tensor_scale), first, first)
+            baseline = self.error(bits, divisor(first), spread(first), spread(first))
             least = jnp.zeros_like(first, self.layout.float)
         for offset in self.other_scales:
             other = self.clip_scale(first + offset)
-            error = self.error(bits, self.divisor(other, largest, tensor_scale), other, first)
+            error = self.error(bits, divisor(other), spread(other), spread(first))
             change = block_sum(excess(error, baseline))
             scales, least = jnp.where(change < least, other, scales), jnp.minimum(change, least)
-        divisor = self.divisor(scales, largest, tensor_scale)
-        return self.codes(bits, divisor, noise), self.stored(scales, largest)
+        return self.codes(bits, divisor(scales), noise), self.stored(scales, largest)
 
     # For each block
 
@@ -181,7 +188,12 @@ class Rounding:
 
     def _shifted(self, magnitudes: Array, shift: Array) -> Array:
         """Divides by a power of two, exactly unless the result is far too small to matter."""
-        return self.layout.value(jnp.maximum(self.layout.normalized(magnitudes), shift) - shift)
+        layout = self.layout
+        if self.keeps_subnormals:
+            # The inverse of the greatest power of two is subnormal.
+            inverse = jnp.maximum(layout.of(1) - shift, 1 << (layout.mantissa_bits - 1))
+            return layout.value(magnitudes) * layout.value(inverse)
+        return layout.value(jnp.maximum(layout.normalized(magnitudes), shift) - shift)
 
     def _round(self, x: Array, fmt: MXFormat, noise: Array | None) -> Array:
         """Returns the code of a magnitude, not yet saturated."""
