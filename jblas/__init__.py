@@ -1,6 +1,7 @@
 """A differentiable BLAS for JAX."""
 
 from jblas import mx
+from jblas.contraction import dot_general
 from jblas.experts import grouped_gemm
 from jblas.explanation import explain
 from jblas.extensions import dgmm, geam, tpttr, trttp
@@ -50,6 +51,7 @@ from jblas.level3 import hemm, her2k, herk, herkx, symm, syr2k, syrk, syrkx, trm
 from jblas.lowering.choice import register_lowerings as _register_lowerings
 from jblas.matmul import dots_saveable, epilogue, gemm
 from jblas.primitives.settings import use_backend
+from jblas.subscripts import einsum
 
 __all__ = [
     "asum",
@@ -57,8 +59,10 @@ __all__ = [
     "copy",
     "dgmm",
     "dot",
+    "dot_general",
     "dotc",
     "dots_saveable",
+    "einsum",
     "epilogue",
     "explain",
     "gbmv",

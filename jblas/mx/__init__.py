@@ -1,6 +1,8 @@
 """OCP Microscaling (MX): arrays of small numbers, in blocks that share a scale."""
 
 from jblas.mx.array import MXArray
+from jblas.mx.checkpoints.reading import load
+from jblas.mx.checkpoints.writing import save
 from jblas.mx.convert import dequantize, from_codes, quantize
 from jblas.mx.layouts import (
     from_aclblas_scales,
@@ -10,15 +12,25 @@ from jblas.mx.layouts import (
     to_cublas_scales,
     unpack_fp4,
 )
+from jblas.mx.recipe import MXFP4_RECIPE, MXFP8_RECIPE, Recipe
+from jblas.mx.training import matmul
+from jblas.mx.trees import quantize_tree
 
 __all__ = [
+    "MXFP4_RECIPE",
+    "MXFP8_RECIPE",
     "MXArray",
+    "Recipe",
     "dequantize",
     "from_aclblas_scales",
     "from_codes",
     "from_cublas_scales",
+    "load",
+    "matmul",
     "pack_fp4",
     "quantize",
+    "quantize_tree",
+    "save",
     "to_aclblas_scales",
     "to_cublas_scales",
     "unpack_fp4",

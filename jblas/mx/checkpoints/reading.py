@@ -1,0 +1,151 @@
+"""`mx.load`."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jblas.mx.array import MXArray
+from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, to_mx_array
+from jblas.mx.selection import Selection, select
+
+# A device, a sharding, a `PartitionSpec` or None.
+Place = Any
+
+
+def load(
+    path: str | os.PathLike[str],
+    names: Selection | None = None,
+    *,
+    device: Place | Callable[[str, tuple[int, ...]], Place] = None,
+) -> dict[str, Array | MXArray]:
+    """Reads a checkpoint, one tensor at a time, and returns its tensors by name.
+
+    It reads what `mx.save` writes, other safetensors and GGUF. A gpt-oss pair, `w.blocks` and
+    `w.scales` or `w_blocks` and `w_scales`, becomes the `MXArray` `w`, as does GGUF's MXFP4.
+    GGUF's other quantised types become float32. Dense tensors keep their dtype.
+
+    Args:
+      path: a file, a `*.safetensors.index.json`, or a folder that holds one checkpoint.
+      names: which tensors to read: a shell pattern, several, or a function that says whether to
+        take a name. By default, all.
+      device: a device, a sharding or a `PartitionSpec` of the current mesh, or a function of a
+        tensor's name and shape that gives one, or None for the default device. Each process
+        copies only its own shards. Those of an `MXArray` must hold whole blocks.
+
+    Raises:
+      ValueError: naming the file and the tensor, if one is truncated, inconsistent, of a type
+        that cannot be read, or cannot be placed as asked.
+    """
+    with contextlib.ExitStack() as stack:
+        entries = _open(Path(path), stack)
+        chosen = entries if names is None else select(f"mx.load: {path}", entries, names)
+        return {name: _read(name, entries[name], device) for name in sorted(chosen)}
+
+
+def _open(path: Path, stack: contextlib.ExitStack) -> dict[str, Entry]:
+    paths = _files_in(path) if path.is_dir() else [path]
+    with paths[0].open("rb") as file:
+        is_gguf = file.read(4) == b"GGUF"
+    if is_gguf:
+        from jblas.mx.checkpoints import gguf_files
+
+        return gguf_files.open_files(paths, stack)
+    from jblas.mx.checkpoints import safetensors_files
+
+    if paths[0].suffix == ".json":
+        return safetensors_files.open_index(paths[0], stack)
+    return safetensors_files.open_files(paths, stack)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    for pattern in ("*.safetensors.index.json", "*.safetensors", "*.gguf"):
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) > 1 and found[0].suffix == ".json":
+            raise CheckpointError(folder, None, "it has several indexes; load one of them")
+        if found:
+            return found
+    raise FileNotFoundError(f"mx.load: {folder} has no safetensors or GGUF file")
+
+
+def _read(name: str, entry: Entry, device: Any) -> Array | MXArray:
+    with blaming(entry.path, name):
+        stored = entry.open()
+        if isinstance(stored, Blocks):
+            stored.check()
+    sharding = _sharding(device(name, stored.shape) if callable(device) else device)
+    with blaming(entry.path, name):
+        if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(stored.shape):
+            raise ValueError(f"{sharding.spec} has more axes than its shape, {stored.shape}")
+        place: Any = _place_blocks if isinstance(stored, Blocks) else _place_dense
+        # Waiting keeps the copies of just one tensor in memory.
+        return jax.block_until_ready(place(stored, sharding))
+
+
+def _sharding(place: Place) -> Sharding | None:
+    if isinstance(place, PartitionSpec):
+        if (mesh := jax.sharding.get_mesh()).empty:
+            raise ValueError(f"mx.load: {place} needs a mesh; call jax.set_mesh first")
+        return NamedSharding(mesh, place)
+    if isinstance(place, jax.Device):
+        return jax.sharding.make_single_device_sharding(place)
+    if place is not None and not isinstance(place, Sharding):
+        raise TypeError(
+            f"mx.load: device must be a device, a sharding, a PartitionSpec or None, got {place!r}"
+        )
+    return place
+
+
+def _copy(mapped: np.ndarray) -> np.ndarray:
+    """JAX may adopt the memory of an array, and that must not change with the file."""
+    return np.array(mapped, order="C")
+
+
+def _place_dense(x: np.ndarray, sharding: Sharding | None) -> Array:
+    # 64-bit tensors keep their bits whatever JAX's setting is.
+    with jax.enable_x64(True):
+        if sharding is None:
+            return jax.device_put(_copy(x))
+        return jax.make_array_from_callback(x.shape, sharding, lambda i: _copy(x[i]), x.dtype)
+
+
+def _place_blocks(blocks: Blocks, sharding: Sharding | None) -> MXArray:
+    if sharding is None:
+        return to_mx_array(jax.tree.map(_copy, blocks))
+    length, block = sharding.shard_shape(blocks.shape)[blocks.axis], blocks.format.block
+    if length != blocks.shape[blocks.axis] and length % block:
+        raise ValueError(
+            f"its shards would have {length} entries along axis {blocks.axis}, "
+            f"which splits its blocks of {block}"
+        )
+    indices = sharding.addressable_devices_indices_map(blocks.shape)
+    # All shards are repacked on one device, so that the repacking is compiled once.
+    workbench, shards, previous = next(iter(indices), None), [], None
+    with jax.set_mesh(None):
+        for device, index in sorted(indices.items(), key=lambda item: str(item[1])):
+            if index is not None and index != previous:
+                part = jax.tree.map(_copy, blocks.part(index))
+                shard, previous = to_mx_array(jax.device_put(part, workbench)), index
+            shards.append(jax.block_until_ready(jax.device_put(shard, device)))
+
+        def assemble(whole: Any, *leaves: Array) -> Array:
+            own = _leaf_sharding(sharding, whole.shape)
+            return jax.make_array_from_single_device_arrays(
+                whole.shape, own, list(leaves), dtype=whole.dtype
+            )
+
+        return jax.tree.map(assemble, jax.eval_shape(to_mx_array, blocks), *shards)
+
+
+def _leaf_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """A tensor scale has size 1 along the block axis, where every shard needs it."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = [None if size == 1 else axes for size, axes in zip(shape, sharding.spec, strict=False)]
+    return sharding.update(spec=PartitionSpec(*spec))
