@@ -8,6 +8,7 @@ from jblas.bench.blas_rows import blas_rows, blas_sweep
 from jblas.bench.expert_rows import expert_rows
 from jblas.bench.mx_rows import mx_rows
 from jblas.bench.row import Row
+from jblas.bench.training_rows import training_rows
 from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
 
 
@@ -66,6 +67,7 @@ def _cpu_rows() -> list[Row]:
     return [
         *rows,
         *_decoding_rows({DENSE: 2.5}),
+        *training_rows(),
         Row("tiny eager call", w.tiny_eager_call, {JAX: 1 / 3}),
         Row("training step 64 x 256", partial(w.training_step, 64, 256), {JAX: 0.95}),
         Row("training step 250 x 600", partial(w.training_step, 250, 600), {JAX: 0.95}),
