@@ -44,12 +44,15 @@ class Numbers:
     def _lanes(self, count: Value | None) -> Value | None:
         return None if count is None else count * self.lanes_per_entry
 
-    def steps(self, start: Value, stop: Value) -> Iterator[tuple[Value, int, Value | None]]:
+    def steps(
+        self, start: Value, stop: Value, unrolled: bool = True
+    ) -> Iterator[tuple[Value, int, Value | None]]:
         """Walks a range, yielding (index, entries, count): wide steps, vectors, then a part."""
         f, wide = self.f, _UNROLL * self.per_vector
-        middle = start + (stop - start) // wide * wide
-        with f.range(start, middle, wide) as index:
-            yield index, wide, None
+        middle = start + (stop - start) // wide * wide if unrolled else start
+        if unrolled:
+            with f.range(start, middle, wide) as index:
+                yield index, wide, None
         for offset, count in f.chunks(stop - middle, self.per_vector):
             yield middle + offset, self.per_vector, count
 

@@ -1,12 +1,13 @@
-"""Level 2 on a stored triangle, one line at a time.
+"""Level 2 on a stored triangle, by lines.
 
 A line is a contiguous run that ends or starts at the diagonal: a row in full storage, and a column
 in packed storage or in band storage that has been transposed. It gives a dot product or a scaled
 addition, or in a symmetric matrix both, so each entry is read once.
 """
 
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,14 @@ from jax import Array
 from jblas.lowering.cpu import batched
 from jblas.lowering.cpu.arithmetic import DotProduct, Numbers
 from jblas.lowering.cpu.batched import Task
-from jblas.lowering.cpu.builder import CACHE_LINE
+from jblas.lowering.cpu.builder import CACHE_LINE, Variable
 from jblas.lowering.cpu.values import Value
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.product import OnVectors, Update
 from jblas.primitives.structure import BAND, FULL, HERMITIAN, PACKED, Structure
 
 _PREFETCH_BYTES = 2048
+_GROUP_PREFETCH_BYTES = 512
 
 
 class _Line(NamedTuple):
@@ -87,7 +89,33 @@ def multiply(call: OnVectors) -> Array:
         workers=workers,
         parts=parts,
     )
-    return call.finish(call.from_rows(partial.sum(-2)))
+    if parts > 1:
+        # With a sum of its own, XLA would hand the program to another thread, for tens of µs.
+        total = jax.ShapeDtypeStruct((*batch, 1, n), x.dtype)
+        partial = batched.run(
+            _add_parts,
+            (x.dtype,),
+            [partial],
+            total,
+            batch_rank=len(batch),
+            sizes=[n, parts],
+            workers=1,
+        )
+    return call.finish(call.from_rows(partial.squeeze(-2)))
+
+
+def _add_parts(task: Task, dtype: np.dtype) -> None:
+    f, numbers, (partial, result), (n, parts) = (
+        task.f,
+        Numbers(task.f, dtype),
+        task.pointers,
+        task.sizes(2),
+    )
+    for j, count in f.chunks(n, numbers.per_vector):
+        total = Variable(f, numbers.zeros(numbers.per_vector))
+        with f.range(0, parts) as part:
+            total.value += numbers.load(partial, part * n + j, numbers.per_vector, count)
+        numbers.store(result, j, total.value, count)
 
 
 def solve(call: OnVectors) -> Array:
@@ -110,43 +138,51 @@ def _takes_dots(structure: Structure, transposed: bool) -> bool:
     return (structure.storage == FULL) != transposed
 
 
-def _pass_over_line(
-    numbers: Numbers,
-    structure: Structure,
-    stored: np.dtype,
-    a: Value,
-    line: _Line,
-    ahead: Value | int,
-    dotted: Value | None,
-    added: tuple[Value, Value] | None,
-) -> Value:
-    """Returns the line's dot product with `dotted`, and adds a multiple of it to a vector.
+class _Walker:
+    """Generates passes over some neighbouring lines, which add to or read the same vectors.
 
-    Args:
-      added: that vector, and the factor.
-      ahead: how many bytes on to prefetch.
+    Several lines at once load and store the vectors less often, and keep more reads in flight.
     """
-    is_hermitian, is_row = structure.kind == HERMITIAN, structure.storage == FULL
-    dot = DotProduct(numbers)
-    for j, entries, count in numbers.steps(line.start, line.stop):
-        for offset in range(0, entries * stored.itemsize, CACHE_LINE):
-            numbers.f.prefetch(a + (line.base + j) * stored.itemsize + ahead + offset)
-        values = numbers.load(a, line.base + j, entries, count, stored)
-        if dotted is not None:
-            dot.add(values, numbers.load(dotted, j, entries, count), is_hermitian and not is_row)
-        if added is not None:
-            y, factor = added[0], numbers.repeat(added[1], entries)
-            old = numbers.load(y, j, entries, count)
-            new = numbers.multiply_add(values, factor, old, is_hermitian and is_row)
-            numbers.store(y, j, new, count)
-    return dot.result()
 
+    def __init__(
+        self, numbers: Numbers, structure: Structure, stored: np.dtype, a: Value, ahead: Any
+    ) -> None:
+        """`ahead` is how many bytes on to prefetch."""
+        self.numbers, self.structure, self.stored = numbers, structure, stored
+        self.a, self.ahead = a, ahead
+        is_hermitian, is_row = structure.kind == HERMITIAN, structure.storage == FULL
+        self.conjugate_in_dots = is_hermitian and not is_row
+        self.conjugate_in_sums = is_hermitian and is_row
 
-def _ahead(structure: Structure, n: Value, stored: np.dtype, backward: bool) -> Value | int:
-    """Where the entries lie that will be needed shortly."""
-    if structure.storage == FULL:
-        return n * (-stored.itemsize if backward else stored.itemsize)
-    return _PREFETCH_BYTES
+    def entry(self, line: _Line, j: Value) -> Value:
+        return self.numbers.load(self.a, line.base + j, stored=self.stored)
+
+    def walk(
+        self, lines: list[_Line], dotted: Value | None, added: tuple[Value, list[Value]] | None
+    ) -> list[Value]:
+        """Returns dot products with `dotted`, and adds multiples of the lines to a vector.
+
+        It leaves out the corner by the diagonal, which not all of the lines reach.
+
+        Args:
+          added: that vector, and a factor for each line.
+        """
+        numbers, itemsize = self.numbers, self.stored.itemsize
+        dots = [DotProduct(numbers) for _ in lines]
+        for j, entries, count in numbers.steps(lines[-1].start, lines[0].stop, len(lines) == 1):
+            total = None if added is None else numbers.load(added[0], j, entries, count)
+            for index, (line, dot) in enumerate(zip(lines, dots, strict=True)):
+                for offset in range(0, entries * itemsize, CACHE_LINE):
+                    numbers.f.prefetch(self.a + (line.base + j) * itemsize + self.ahead + offset)
+                values = numbers.load(self.a, line.base + j, entries, count, self.stored)
+                if dotted is not None:
+                    dot.add(values, numbers.load(dotted, j, entries, count), self.conjugate_in_dots)
+                if added is not None and total is not None:
+                    factor = numbers.repeat(added[1][index], entries)
+                    total = numbers.multiply_add(values, factor, total, self.conjugate_in_sums)
+            if added is not None and total is not None:
+                numbers.store(added[0], j, total, count)
+        return [dot.result() for dot in dots]
 
 
 def _multiply_lines(
@@ -157,15 +193,35 @@ def _multiply_lines(
     numbers.clear(y, f.constant(0), n)
     dots = structure.is_mirrored or _takes_dots(structure, transposed)
     adds = structure.is_mirrored or not dots
-    with f.range(task.size(task.part + 1), task.size(task.part + 2)) as i:
-        line, x_i = line_of(structure, i, n, n), numbers.load(x, i)
-        uses = x if dots else None, (y, x_i) if adds else None
-        dot = _pass_over_line(
-            numbers, structure, stored, a, line, _ahead(structure, n, stored, False), *uses
-        )
-        diagonal = true_diagonal(numbers, structure, numbers.load(a, line.base + i, stored=stored))
-        own = x_i + dot if structure.unit else numbers.multiply_add(diagonal, x_i, dot)
-        numbers.store(y, i, numbers.load(y, i) + own)
+    walker = _Walker(numbers, structure, stored, a, _GROUP_PREFETCH_BYTES)
+
+    def take(first: Value, count: int) -> None:
+        lines = [line_of(structure, first + r, n, n) for r in range(count)]
+        xs = [numbers.load(x, first + r) for r in range(count)]
+        sums = walker.walk(lines, x if dots else None, (y, xs) if adds else None)
+        for pair in itertools.combinations(range(count), 2):
+            r, j = pair[::-1] if _ends_at_diagonal(structure) else pair
+            entry = walker.entry(lines[r], first + j)
+            if dots:
+                sums[r] = numbers.multiply_add(entry, xs[j], sums[r], walker.conjugate_in_dots)
+            if adds:
+                sums[j] = numbers.multiply_add(entry, xs[r], sums[j], walker.conjugate_in_sums)
+        for r, line in enumerate(lines):
+            diagonal = true_diagonal(numbers, structure, walker.entry(line, first + r))
+            own = (
+                xs[r] + sums[r]
+                if structure.unit
+                else numbers.multiply_add(diagonal, xs[r], sums[r])
+            )
+            numbers.store(y, first + r, numbers.load(y, first + r) + own)
+
+    start, stop = task.size(task.part + 1), task.size(task.part + 2)
+    together = f.machine.registers // (4 * numbers.lanes_per_entry)
+    rest = stop - (stop - start) % together
+    with f.range(start, rest, together) as i:
+        take(i, together)
+    with f.range(rest, stop) as i:
+        take(i, 1)
 
 
 def _solve_lines(
@@ -173,17 +229,20 @@ def _solve_lines(
 ) -> None:
     f, numbers, (_, a, x), (n, reach) = task.f, Numbers(task.f, dtype), task.pointers, task.sizes(2)
     dots, backward = _takes_dots(structure, transposed), (structure.uplo == "U") != transposed
-    ahead = _ahead(structure, n, stored, backward)
+    next_line = n * (-stored.itemsize if backward else stored.itemsize)
+    walker = _Walker(
+        numbers, structure, stored, a, next_line if structure.storage == FULL else _PREFETCH_BYTES
+    )
     with f.range(0, n) as step:
         i = n - 1 - step if backward else step
         line, x_i = line_of(structure, i, n, reach), numbers.load(x, i)
         if dots:
-            x_i -= _pass_over_line(numbers, structure, stored, a, line, ahead, x, None)
+            x_i -= walker.walk([line], x, None)[0]
         if not structure.unit:
-            x_i = numbers.divide(x_i, numbers.load(a, line.base + i, stored=stored))
+            x_i = numbers.divide(x_i, walker.entry(line, i))
         numbers.store(x, i, x_i)
         if not dots:
-            _pass_over_line(numbers, structure, stored, a, line, ahead, None, (x, -x_i))
+            walker.walk([line], None, (x, [-x_i]))
 
 
 def update_packed(call: Update) -> Array:
