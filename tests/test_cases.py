@@ -29,7 +29,10 @@ def test_backend(backend, problem):
 @pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES, ids=str)
 def test_every_cpu_kernel_that_takes_it(problem):
-    errors = [kernel_error(name, problem) for name in ("skinny", "openblas", "blocked")]
+    errors = [
+        kernel_error(name, problem)
+        for name in ("integer", "small", "skinny", "openblas", "blocked")
+    ]
     assert max(error for error in errors if error is not None) <= 1
 
 

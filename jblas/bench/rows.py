@@ -44,6 +44,19 @@ def _cpu_rows() -> list[Row]:
         Row("f64 gemm 2048", partial(square, "float64"), {JAX: 1.5}, x64=True),
         Row("bf16 gemm 2048", partial(square, "bfloat16"), {JAX: 1.3}),
     ]
+    for n in (8, 16, 32):
+        rows.append(
+            Row(f"batched gemm {n}", partial(w.dense, n, n, n, batch=(2**19 // n**2,)), {JAX: 2})
+        )
+    for dtype, m in (("bfloat16", 1), ("bfloat16", 16), ("float16", 4)):
+        for trans, layout in (("NT", "[n,k]"), ("NN", "[k,n]")):
+            rows.append(
+                Row(
+                    f"{dtype} {layout}, m={m}",
+                    partial(w.dense, m, 4096, 4096, dtype, trans),
+                    {JAX: 2},
+                )
+            )
     few_rows: dict[tuple[str, int], dict[str, float]] = {
         ("mxfp4", 1): {SCALED_DOT: 30, DENSE: 2.5},
         ("mxfp4", 16): {SCALED_DOT: 7},

@@ -38,6 +38,10 @@ def _dense() -> list[Problem]:
         Problem(70, 130, 90, "bfloat16", "bfloat16", "NT", special="nonfinite"),
         Problem(40, 72, 50, batch_a=(3,), batch_b=(3,), terms="alpha* c beta* bias*"),
         Problem(40, 72, 50, "bfloat16", "bfloat16", "TT", "bias", batch_a=(2, 1), batch_b=(3,)),
+        Problem(13, 7, 50, trans="TT", batch_a=(40,), batch_b=(40,), special="nonfinite"),
+        Problem(8, 8, 8, "bfloat16", "bfloat16", batch_a=(300,), batch_b=(300,)),
+        Problem(128, 100, 3, "float64", "float32", "TN", batch_a=(2, 1), batch_b=(2,)),
+        Problem(37, 1, 21, "float16", "float16", terms="alpha* c", batch_a=(99,), batch_b=(99,)),
         Problem(7, 72, 50, batch_a=(2, 3), terms="c bias", activation="gelu"),
     ]
 

@@ -146,7 +146,7 @@ class Function:
         if count is None:
             return self._value(self._builder.load(pointer.raw, typ=type_, align=1))
         zeros = self.constant(0, type_)
-        if self._can_mask(type_):
+        if self.can_mask(type_):
             arguments = pointer, self.constant(1, I32), self.first_lanes(type_, count), zeros
             return self.intrinsic(f"masked.load.{_suffix(type_)}.p0", type_, *arguments)
         staging = self.stack(type_)
@@ -157,7 +157,7 @@ class Function:
     def store(self, pointer: Value, value: Value, count: Value | None = None) -> None:
         if count is None:
             self._builder.store(value.raw, pointer.raw, align=1)
-        elif self._can_mask(value.type):
+        elif self.can_mask(value.type):
             arguments = value, pointer, self.constant(1, I32), self.first_lanes(value.type, count)
             self.intrinsic(f"masked.store.{_suffix(value.type)}.p0", VOID, *arguments)
         else:
@@ -165,7 +165,7 @@ class Function:
             self.store(staging, value)
             self._copy_lanes(pointer, staging, value.type, count)
 
-    def _can_mask(self, type_: ir.Type) -> bool:
+    def can_mask(self, type_: ir.Type) -> bool:
         return self.machine.has_avx512 or (self.machine.has_avx2 and bits_of(type_) >= 32)
 
     def first_lanes(self, type_: ir.VectorType, count: Value) -> Value:

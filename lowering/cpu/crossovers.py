@@ -5,7 +5,7 @@ They were measured on two Zen 5 cores; `python -m jblas bench --filter sweep` sh
 
 import math
 
-from jblas.lowering.cpu import integer, machine, openblas
+from jblas.lowering.cpu import integer, machine, openblas, small
 from jblas.lowering.cpu.finish import Finish
 from jblas.primitives.dtypes import BF16, E4M3, E5M2, F32, is_complex, is_integer
 from jblas.primitives.gemm import Gemm
@@ -39,6 +39,11 @@ def fastest(call: Gemm) -> tuple[str, str]:
 
     if math.prod(call.batch_shape) * max(m, 8) * max(n, 8) * k < _TINY_WORK:
         return "xla", "for a product so small that fusing it with its neighbours matters more"
+    if math.prod(call.batch_shape) > 1 and max(m, n, k) <= small.LARGEST:
+        if m * n * k < 64 and call.trans_a == call.trans_b == "N":
+            return "xla", "for matrices that do not fill a vector"
+        if not is_complex(call.raw_dtype) and not (can_pair(call) and min(m, n, k) > 32):
+            return "small", "for a batch of small matrices"
     if is_integer(call.raw_dtype):
         if is_skinny and few <= 4:
             return "skinny", "for few rows"
@@ -52,12 +57,8 @@ def fastest(call: Gemm) -> tuple[str, str]:
         return "skinny", "for few rows"
 
     host = machine.host()
-    if many < 64 or k < _SHORT_K:
-        is_small_batch = call.batch_shape and min(m, n, k) >= 8 and max(m, n, k) <= 64
-        if is_small_batch and library_applies and openblas.uses_avx512():
-            return "openblas", "for a batch of small matrices"
-        if few < 24 or k < _SHORT_K:
-            return "xla", "for a small result or a short contraction"
+    if k < _SHORT_K or (many < 64 and few < 24):
+        return "xla", "for a small result or a short contraction"
     if call.factor_dtype == F32 and k < 256 and m * n > 1 << 18 and Finish.of(call).does_nothing:
         return "xla", "for a large result with a short contraction and no epilogue"
     if can_pair(call) and "amx-bf16" in host.features:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jblas.lowering.complex import from_real_products
-from jblas.lowering.cpu import crossovers, integer, machine, openblas, tasks
+from jblas.lowering.cpu import crossovers, integer, machine, openblas, small, tasks
 from jblas.lowering.cpu.blocked import Blocked
 from jblas.lowering.cpu.finish import Finish
 from jblas.lowering.cpu.library_gemm import OpenBlas
@@ -51,6 +51,12 @@ def _integer_declines(call: Gemm) -> str | None:
             "it takes MXINT8 times MXFP4, or times MXINT8 if the processor has a byte dot product, "
             "with blocks along the contraction and the weight stored [n, k]"
         )
+    return None
+
+
+def _small_declines(call: Gemm) -> str | None:
+    if call.mx_operands or max(call.mnk) > small.LARGEST:
+        return f"it takes dense matrices with sides of up to {small.LARGEST}"
     return None
 
 
@@ -99,6 +105,7 @@ def _kernel(
 
 GEMM_KERNELS = [
     _kernel("integer", _run_integer, _integer_declines),
+    _kernel("small", lambda call: from_real_products(call, small.run), _small_declines),
     _kernel("skinny", lambda call: from_real_products(call, _run_skinny), _skinny_declines),
     _kernel("openblas", run_openblas, _openblas_declines),
     _kernel("blocked", run_blocked, lambda _: None),

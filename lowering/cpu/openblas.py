@@ -42,14 +42,6 @@ def is_single_threaded() -> bool:
     return _private_copy() is not None
 
 
-def uses_avx512() -> bool:
-    """Whether OpenBLAS chose its AVX-512 kernels. `OPENBLAS_CORETYPE` can keep it from them."""
-    if (library := _private_copy()) is None:
-        return False
-    library.scipy_openblas_get_corename.restype = ctypes.c_char_p
-    return library.scipy_openblas_get_corename() in (b"SkylakeX", b"Cooperlake", b"SapphireRapids")
-
-
 @functools.cache
 def routine(name: str) -> Native:
     """Returns a Fortran BLAS routine such as "sgemm". All of its arguments are pointers."""

@@ -36,7 +36,7 @@ def run(name, **fields):
 @pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES[1::4], ids=str)
 def test_cases(each_machine, problem):
-    errors = [kernel_error(name, problem) for name in ("skinny", "blocked")]
+    errors = [kernel_error(name, problem) for name in ("small", "skinny", "blocked")]
     assert max(error for error in errors if error is not None) <= 1
 
 
@@ -111,7 +111,7 @@ def test_generators_compile_for_arm(monkeypatch):
     monkeypatch.setattr(machine, "host", lambda: arm)
     monkeypatch.setattr(machine, "compile_function", compile_only)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
-    for name, format in (("skinny", "mxfp4"), ("blocked", "mxfp8_e4m3/free")):
+    for name, format in (("skinny", "mxfp4"), ("blocked", "mxfp8_e4m3/free"), ("small", "float32")):
         call = Problem(3, 70, 100, "bfloat16", format, "NT", "bias", "gelu").call()
         jax.eval_shape(lambda call, name=name: KERNELS[name].run(call, Target("cpu")), call)
     a = jax.ShapeDtypeStruct((40, 40), np.float32)

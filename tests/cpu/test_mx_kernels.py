@@ -100,6 +100,8 @@ def before_a_guard_page(x):
         ("integer", "mxint8", "mxfp4", "NT"),
         ("skinny", "mxfp6_e2m3", "nvfp4", "NT"),
         ("skinny", "nvfp4", "mxfp6_e3m2", "NN"),
+        ("small", "float32", "float32", "NN"),
+        ("small", "bfloat16", "float16", "TT"),
         ("blocked", "nvfp4/free", "nvfp4", "TN"),
     ],
 )
