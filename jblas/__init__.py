@@ -1,10 +1,17 @@
 """A differentiable BLAS for JAX."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
 from jblas import mx
 from jblas.contraction import dot_general
 from jblas.experts import grouped_gemm
 from jblas.explanation import explain
 from jblas.extensions import dgmm, geam, tpttr, trttp
+from jblas.handle.errors import BlasError, Status
+from jblas.handle.handle import Handle
+from jblas.handle.memory import Buffer
+from jblas.handle.stream import Stream
 from jblas.level1 import (
     asum,
     axpy,
@@ -53,10 +60,28 @@ from jblas.matmul import dots_saveable, epilogue, gemm
 from jblas.primitives.settings import use_backend
 from jblas.subscripts import einsum
 
+if TYPE_CHECKING:
+    from jblas import aclblas, cublas
+else:
+
+    def __getattr__(name: str) -> object:
+        # A thousand names that few programs need.
+        if name in ("aclblas", "cublas"):
+            return _importlib.import_module(f"jblas.{name}")
+        raise AttributeError(f"module 'jblas' has no attribute {name!r}")
+
+
 __all__ = [
+    "BlasError",
+    "Buffer",
+    "Handle",
+    "Status",
+    "Stream",
+    "aclblas",
     "asum",
     "axpy",
     "copy",
+    "cublas",
     "dgmm",
     "dot",
     "dot_general",

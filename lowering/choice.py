@@ -164,7 +164,10 @@ def _obstacle(ctx: Any, backend: str) -> str | None:
 
 def default_target() -> Target:
     """The device on which JAX computes unless it is told otherwise."""
-    device = jax.local_devices()[0]
+    return target_of(jax.local_devices()[0])
+
+
+def target_of(device: Any) -> Target:
     is_gpu = device.platform == "gpu"
     vendor = "rocm" if is_gpu and "rocm" in device.client.platform_version.lower() else "cuda"
     return Target(vendor if is_gpu else device.platform, device.device_kind)

@@ -34,10 +34,15 @@ def test_imports_point_one_way(folder, allowed):
     assert set(re.findall(r"^\s*(?:from|import) jblas\.?(\w*)", text, re.MULTILINE)) == allowed
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/functions.md", "docs/mx.md", "docs/backends.md"]
-)
-def test_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+EXAMPLES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    and page.stem not in ("gpu", "tpu")
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(EXAMPLES[page]), {})

@@ -6,6 +6,7 @@ from functools import partial
 from jblas.bench import workloads as w
 from jblas.bench.blas_rows import blas_rows, blas_sweep
 from jblas.bench.expert_rows import expert_rows
+from jblas.bench.handle_rows import handle_rows
 from jblas.bench.mx_rows import mx_rows
 from jblas.bench.row import Row
 from jblas.bench.training_rows import training_rows
@@ -25,7 +26,13 @@ def benchmark_rows(platform: str) -> list[Row]:
     if platform != "cpu":
         return _accelerator_rows() + expert_rows(platform)
     return (
-        _cpu_rows() + mx_rows() + expert_rows(platform) + blas_rows() + _cpu_sweep() + blas_sweep()
+        _cpu_rows()
+        + mx_rows()
+        + expert_rows(platform)
+        + blas_rows()
+        + handle_rows()
+        + _cpu_sweep()
+        + blas_sweep()
     )
 
 

@@ -39,6 +39,7 @@ class Workload:
       tolerance: for the error of jblas, relative to the norm of the answer.
       exact: returns the answer in float64. Without it, the first peer's result is the answer.
       flops: with `bytes`, the least work that the job takes, in arithmetic of type `unit`.
+      is_imperative: whether jblas works through a handle, so that there is no program to inspect.
       brief: whether to take fewer and shorter turns.
     """
 
@@ -50,6 +51,7 @@ class Workload:
     bytes: float = 0
     unit: str = "float32"
     brief: bool = False
+    is_imperative: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,8 @@ def measure(workload: Workload) -> Measurement:
         name: min(itertools.islice(remaining, len(spellings)), key=lambda timing: timing.seconds)
         for name, spellings in workload.peers.items()
     }
+    if workload.is_imperative:
+        return Measurement(own_timing, peers, ["handle"], error, first_call, 0)
     choices = jblas.explain(own.fn, *own.arguments[0]).choices
     kernels = sorted({c.kernel for c in choices if not c.call.startswith("epilogue")})
     program = calls[0] if own.jit else jax.jit(own.fn)

@@ -1,0 +1,10 @@
+"""cuBLAS and cuBLASLt under their C names, for porting line by line. `cublas.pyi` lists them.
+
+A function takes C's arguments and returns the status. One that creates or gets something takes no
+output pointer, and returns `(status, value)`.
+"""
+
+from jblas.handle.vendors.nvidia import names
+
+globals().update(_names := names())
+__all__ = list(_names)

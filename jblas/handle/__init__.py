@@ -1,0 +1,1 @@
+"""The imperative API: cuBLAS's calls, on column-major buffers that they change in place."""

@@ -1,0 +1,1 @@
+"""The matmul and the matrix transform of cuBLASLt and aclblasLt, in neither vendor's integers."""

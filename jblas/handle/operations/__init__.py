@@ -1,0 +1,1 @@
+"""What each routine does, whatever its types and however it is batched."""

@@ -1,0 +1,1 @@
+"""The handle API under the C names and integers of cuBLAS and of aclblas."""
