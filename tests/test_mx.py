@@ -258,6 +258,26 @@ def test_a_stack_of_nvfp4_arrays_keeps_each_tensor_scale():
     assert_allclose(w @ x[0].T, values @ x[0].T, rtol=1e-4, atol=1e-3)
 
 
+def test_nvfp4_arrays_joined_along_their_blocks_are_refused():
+    w = mx.quantize(jnp.ones((2, 16)), "nvfp4")
+    joined = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], 1), w)
+    with pytest.raises(ValueError, match="cannot be joined along their block axis"):
+        jnp.ones((1, 32)) @ joined.T
+
+
+@each_format
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "rule"), [("float64", "best"), ("float8_e4m3fn", "rceil")])
+def test_the_cpu_kernel_rounds_as_the_reference_does(x64, format, dtype, rule):
+    x, results = np.random.default_rng(0).standard_normal((70, 19)).astype(dtype), []
+    for backend in ("native", "xla"):
+        with jblas.use_backend(backend):
+            w = mx.quantize(x, format, len(format) % 2, rule, jax.random.key(0))
+            results.append(jax.tree.leaves(w))
+    for got, wanted in zip(*results, strict=True):
+        assert_array_equal(got, wanted)
+
+
 @pytest.mark.parametrize("backend", ["auto", "xla", "native", "pallas", "interpret"])
 def test_quantize_runs_under_every_backend(backend):
     with jblas.use_backend(backend):

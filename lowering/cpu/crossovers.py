@@ -31,7 +31,8 @@ def fastest(call: Gemm) -> tuple[str, str]:
     large_k_axis = call.k_axes[m <= n]
     most_rows = most_skinny_rows(call, large_k_axis)
     is_skinny = few <= most_rows and many >= 64 and k >= (128 if large_k_axis == -1 else _SHORT_K)
-    if integer.weights_of(call):
+    # Each of the weight's rows takes a lane.
+    if (weights := integer.weights_of(call)) and (m if weights == "a" else n) >= 16:
         return "integer", "for MXINT8"
     if call.mx_operands:
         is_skinny |= few <= 4

@@ -78,7 +78,13 @@ class BlockScaled:
         """The block axis, from 0. The leaves tell it, so it stays right under any `vmap`."""
         sizes = list(zip(self.data.shape, self.stored_scales.shape, strict=True))
         # The leaves agree on every axis only if the block axis is empty.
-        return max(range(len(sizes)), key=lambda i: (sizes[i][0] != sizes[i][1], sizes[i][0] == 0))
+        axis = max(range(len(sizes)), key=lambda i: (sizes[i][0] != sizes[i][1], sizes[i][0] == 0))
+        if self.tensor_scale_bits is not None and self.tensor_scale_bits.shape[axis] > 1:
+            raise ValueError(
+                f"{self.format} arrays cannot be joined along their block axis, {axis}, as each has "
+                "its own tensor scale; quantise the whole array instead"
+            )
+        return axis
 
     @property
     def matrix_axis(self) -> int:

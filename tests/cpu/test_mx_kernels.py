@@ -121,7 +121,7 @@ def test_the_quantizer_reads_nothing_past_its_operand(shape):
 
 
 def test_mxint8_rows_get_the_integer_kernel():
-    x, w = (mx.quantize(np.ones((4, 64), "float32"), name) for name in ("mxint8", "mxfp4"))
+    x, w = (mx.quantize(np.ones((16, 64), "float32"), name) for name in ("mxint8", "mxfp4"))
     (choice,) = jblas.explain(lambda x, w: x @ w.T, x, w).choices
     host = machine.host()
     assert (choice.kernel == "integer") == (host.has_avx2 or host.has_byte_dot)
