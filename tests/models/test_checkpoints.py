@@ -123,7 +123,7 @@ def test_dense_tensors_keep_every_bit(path):
     loaded = mx.load(path)
     path.write_bytes(bytes(path.stat().st_size))
     for name, wanted in (tensors | {"swapped": x.astype("f")}).items():
-        assert isinstance(loaded[name], jax.Array)
+        assert isinstance(loaded[name], jax.Array) == (name not in ("float64", "step", "strided"))
         assert_array_equal(loaded[name], wanted, strict=True)
 
 
@@ -186,7 +186,8 @@ def test_choosing_by_name(path):
 def write_gguf(path, tensors, **options):
     """`tensors` maps names to arrays, or to pairs of bytes and a type."""
     writer = gguf.GGUFWriter(path, "gpt-oss", **options)
-    writer.add_token_types([1] * 50)
+    writer.add_token_types([1] * 20)
+    writer.add_token_list([str(i) for i in range(20)])
     for name, x in tensors.items():
         data, kind = x if isinstance(x, tuple) else (x, None)
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -230,6 +231,11 @@ def test_gguf_types_that_cannot_be_read(tmp_path):
     refusal(path, "odd", "Q8_K, cannot be read", names="odd")
     refusal(path, "future", "number 200, cannot be read", names="future")
     assert_array_equal(mx.load(path, "fine")["fine"], x)
+
+
+def test_big_endian_gguf_is_refused(tmp_path):
+    write_gguf(tmp_path / "model.gguf", {"x": np.ones(8, "f")}, endianess=gguf.GGUFEndian.BIG)
+    refusal(tmp_path / "model.gguf", None, "big-endian")
 
 
 def test_every_truncation_is_refused(tmp_path, path):
@@ -324,10 +330,10 @@ def test_placing_on_a_device():
 
 
 def test_one_tensor_is_staged_at_a_time(path):
-    blocks, scales, _ = gpt_oss_pair(shape=(4, 256, 32))
+    blocks, scales, values = gpt_oss_pair(shape=(3, 350, 32))
     parts = {"blocks": blocks, "scales": scales}
     safetensors.numpy.save_file({f"{i}.{n}": x for i in range(16) for n, x in parts.items()}, path)
-    mx.load(path, "0")
+    assert_array_equal(mx.dequantize(mx.load(path, "0")["0"]), values)
     tracemalloc.start()
     try:
         assert len(mx.load(path)) == 16

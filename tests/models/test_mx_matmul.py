@@ -92,7 +92,7 @@ def straight_through_in_jax(a, b):
     ("outer", "inner"),
     [
         (jax.jacfwd, jax.jacrev),
-        (jax.jacrev, jax.jacrev),
+        thorough(jax.jacrev, jax.jacrev),
         thorough(jax.jacrev, jax.jacfwd),
         thorough(jax.jacfwd, jax.jacfwd),
     ],
@@ -174,6 +174,7 @@ def test_stochastic_gradients_are_unbiased(recipe):
         assert single > 0.1 and relative_error(samples.mean(0), exact) < 1.3 * single / 400**0.5
 
 
+@pytest.mark.thorough
 def test_without_a_key_the_data_seeds_the_noise():
     a, b, g = normal((9, 40), (40, 35), (9, 35))
     nudged = np.repeat(g[None], 400, 0)
@@ -232,7 +233,8 @@ def test_the_backend_holds_for_the_backward_products():
     assert len(choices) > 3 and {choice.kernel for choice in choices} == {"xla"}
 
 
-@pytest.mark.parametrize("specs", [(P("x"), P(None, "y")), thorough((P(None, "x"), P("x")))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("specs", [(P("x"), P(None, "y")), (P(None, "x"), P("x"))])
 def test_explicit_sharding(specs):
     a, b, g = normal((44, 70), (70, 36), (44, 36))
     recipe = dataclasses.replace(QUANTIZED, hadamard=True)

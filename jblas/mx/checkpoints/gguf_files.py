@@ -13,7 +13,7 @@ import numpy as np
 from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, map_array, merged
 from jblas.primitives.mx.formats import FORMATS
 
-_TYPES = gguf.GGMLQuantizationType
+_TYPES, _VALUES = gguf.GGMLQuantizationType, gguf.GGUFValueType
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
@@ -42,7 +42,8 @@ def _open_set(path: Path, stack: contextlib.ExitStack) -> dict[str, Entry]:
 
 
 class _Reader(gguf.GGUFReader):
-    """`GGUFReader` reads on past the end of a file, and does not say which tensor it fails on."""
+    """Mends `GGUFReader`, which reads on past the end of a file, does not say which tensor it fails
+    on, and takes many seconds over a tokeniser's vocabulary."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,10 +51,30 @@ class _Reader(gguf.GGUFReader):
         super().__init__(path)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if self.byte_order != "I":
+            raise ValueError("it is big-endian, which cannot be read")
         lacking = int(offset) + int(count) * np.dtype(dtype).itemsize - self.data.size
         if count and lacking > 0:
             raise ValueError(f"the file is truncated: it lacks at least {lacking} bytes")
         return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        """Steps over an array of numbers or strings."""
+        if raw_type != _VALUES.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = _VALUES(self._get(orig_offs, np.uint32)[0])
+        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == _VALUES.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if kind == _VALUES.STRING:
+            raw = self.data.data
+            for _ in range(count):
+                if end + 8 > len(raw):
+                    raise ValueError("the file is truncated within its metadata")
+                end += 8 + int.from_bytes(raw[end : end + 8], "little")
+        else:
+            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
+        return end - orig_offs, [], [], [_VALUES.ARRAY, kind]
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         tensors, known_types = [], set(_TYPES)
@@ -72,8 +93,6 @@ def _open_one(path: Path, stack: contextlib.ExitStack) -> tuple[dict[str, Entry]
     file = stack.enter_context(path.open("rb"))
     with blaming(path, None, KeyError, TypeError, RecursionError):
         reader = _Reader(path)
-        if reader.endianess != gguf.GGUFEndian.LITTLE:
-            raise ValueError("it is big-endian, which cannot be read")
         split = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
         count = int(split.contents()) if split else 1
     entries, end = [], reader.data_offset

@@ -24,12 +24,13 @@ def load(
     names: Selection | None = None,
     *,
     device: Place | Callable[[str, tuple[int, ...]], Place] = None,
-) -> dict[str, Array | MXArray]:
+) -> dict[str, Any]:
     """Reads a checkpoint, one tensor at a time, and returns its tensors by name.
 
     It reads what `mx.save` writes, other safetensors and GGUF. A gpt-oss pair, `w.blocks` and
     `w.scales` or `w_blocks` and `w_scales`, becomes the `MXArray` `w`, as does GGUF's MXFP4.
-    GGUF's other quantised types become float32. Dense tensors keep their dtype.
+    GGUF's other quantised types become float32. Dense tensors keep their dtype, so 64-bit ones
+    stay NumPy arrays unless `jax_enable_x64` is set.
 
     Args:
       path: a file, a `*.safetensors.index.json`, or a folder that holds one checkpoint.
@@ -74,7 +75,7 @@ def _files_in(folder: Path) -> list[Path]:
     raise FileNotFoundError(f"mx.load: {folder} has no safetensors or GGUF file")
 
 
-def _read(name: str, entry: Entry, device: Any) -> Array | MXArray:
+def _read(name: str, entry: Entry, device: Any) -> Any:
     with blaming(entry.path, name):
         stored = entry.open()
         if isinstance(stored, Blocks):
@@ -107,12 +108,12 @@ def _copy(mapped: np.ndarray) -> np.ndarray:
     return np.array(mapped, order="C")
 
 
-def _place_dense(x: np.ndarray, sharding: Sharding | None) -> Array:
-    # 64-bit tensors keep their bits whatever JAX's setting is.
-    with jax.enable_x64(True):
-        if sharding is None:
-            return jax.device_put(_copy(x))
-        return jax.make_array_from_callback(x.shape, sharding, lambda i: _copy(x[i]), x.dtype)
+def _place_dense(x: np.ndarray, sharding: Sharding | None) -> Array | np.ndarray:
+    if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+        return _copy(x)
+    if sharding is None:
+        return jax.device_put(_copy(x))
+    return jax.make_array_from_callback(x.shape, sharding, lambda i: _copy(x[i]), x.dtype)
 
 
 def _place_blocks(blocks: Blocks, sharding: Sharding | None) -> MXArray:

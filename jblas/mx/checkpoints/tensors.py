@@ -19,6 +19,8 @@ from jblas.primitives.mx.formats import FORMATS, MXFormat
 from jblas.primitives.mx.storage import split_blocks
 from jblas.primitives.routine import flag
 
+_ENTRIES_AT_ONCE = 1 << 20
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +89,30 @@ class Blocks:
 
 @jax.jit
 def to_mx_array(blocks: Blocks) -> MXArray:
-    fmt, axis = blocks.format, blocks.axis
-    if blocks.in_halves:
-        codes = jnp.concatenate([blocks.data & 15, blocks.data >> 4], -1)
+    """Repacks a few lines at a time, so that the unpacked codes are never all in memory."""
+    fmt, length, lines = blocks.format, blocks.shape[blocks.axis], blocks.scales.shape[:-1]
+
+    def repack(line: tuple[Array, Array, Array | None]) -> MXArray:
+        data, scales, tensor_scale = line
+        if blocks.in_halves:
+            codes = jnp.concatenate([data & 15, data >> 4], -1)
+        else:
+            codes = _recut(data, 8, fmt.bits)
+        return from_codes(codes.ravel()[:length], scales, fmt.name, 0, tensor_scale)
+
+    scale = blocks.tensor_scale
+    if scale is not None:
+        scale = jnp.broadcast_to(scale, blocks.lines_shape).reshape(lines)
+    parts = jax.tree.map(
+        lambda x: lax.collapse(x, 0, len(lines)), (blocks.data, blocks.scales, scale)
+    )
+    if math.prod(blocks.shape) <= _ENTRIES_AT_ONCE:
+        stacked = jax.vmap(repack)(parts)
     else:
-        codes = _recut(blocks.data, 8, fmt.bits)
-    codes = lax.collapse(codes, codes.ndim - 2)[..., : blocks.shape[axis]]
-    codes, scales = (jnp.moveaxis(x, -1, axis) for x in (codes, blocks.scales))
-    return from_codes(codes, scales, fmt.name, axis, blocks.tensor_scale)
+        stacked = lax.map(repack, parts, batch_size=-(-_ENTRIES_AT_ONCE // length))
+    return jax.tree.map(
+        lambda x: jnp.moveaxis(x.reshape(*lines, x.shape[1]), -1, blocks.axis), stacked
+    )
 
 
 @jax.jit
