@@ -18,7 +18,7 @@ from jblas.mx.array import MXArray
 from jblas.mx.convert import dequantize
 from jblas.mx.recipe import Recipe, check_recipe
 from jblas.mx.straight_through import quantized_product
-from jblas.primitives.dtypes import INT8, INT32, compute_dtype, is_complex
+from jblas.primitives.dtypes import F64, INT8, INT32, compute_dtype, is_complex, real_dtype
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import precision_level
 from jblas.primitives.routine import regroup
@@ -136,10 +136,8 @@ def _dot_general(
 def _suits_gemm(operands: list[Array], dimension_numbers: Any, like: Any) -> bool:
     """Whether a dense product has a contraction, and types that gemm can give."""
     dtypes = {x.dtype for x in operands}
-    has_types = {*dtypes, like.dtype} <= set(FLOAT_DTYPES) or (dtypes, like.dtype) == (
-        {INT8},
-        INT32,
-    )
+    is_int8 = dtypes == {INT8} and like.dtype == INT32
+    has_types = is_int8 or {*dtypes, like.dtype} <= set(FLOAT_DTYPES)
     specs = [aval.sharding.spec for aval in (like, *map(jax.typeof, operands))]
     is_plain = not like.weak_type and not any(s.unreduced or s.reduced for s in specs)
     return bool(dimension_numbers[0][0]) and has_types and is_plain
@@ -182,10 +180,9 @@ class _Operand:
             array, is_view = x.as_stored()
             stored_axes[-2:] = stored_axes[-2:][:: -1 if is_view else 1]
         else:
-            # A 64-bit result is computed in 64 bits.
+            # As in JAX, a 64-bit result is computed in 64 bits, and a weak type is not narrowed.
             wide = compute_dtype(x.dtype, out_dtype)
-            is_wider = jnp.issubdtype(wide, jnp.inexact) and jnp.finfo(wide).bits == 64
-            array = x.astype(wide) if is_wider and x.dtype.itemsize < 8 else x
+            array = x.astype(wide if real_dtype(x.dtype) != real_dtype(wide) == F64 else x.dtype)
         groups = (tuple(stored_axes[i] for i in axes) for axes in (batch, free, contracted))
         return _Operand(array, *groups)
 

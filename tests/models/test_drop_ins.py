@@ -132,8 +132,15 @@ def test_types_are_jaxs(x64):
 def test_a_wider_result_is_computed_as_wide(x64):
     a, b = normal((3, 50), (50, 5))
     assert_close(jblas.dot_general(a, b, MATMUL, None, "float64"), exact("ij,jk", a, b), 1e-14)
+    a, b = a + 1j * a[::-1], b - 1j * b[::-1]
+    assert_close(jblas.dot_general(a, b, MATMUL, None, "complex128"), a.astype("D") @ b, 1e-14)
     ints = np.full((2, 2), 2**20 + 1, np.int32)
     assert (jblas.dot_general(ints, ints, MATMUL, None, "int64") == 2 * (2**20 + 1) ** 2).all()
+
+
+def test_a_weak_operand_is_not_narrowed():
+    third, ones = jnp.full((2, 3), 1 / 3), jnp.ones((3, 2), jnp.bfloat16)
+    assert_close(jblas.dot_general(third, ones, MATMUL), np.ones((2, 2)))
 
 
 def test_precision_defaults_to_jaxs():
