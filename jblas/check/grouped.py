@@ -74,7 +74,7 @@ class GroupedGradientProblem:
         x = rng.standard_normal((2, self.m, self.k + self.n))
         x[:, groups_of_rows(self.sizes, self.m) < 0] = np.nan
         rows = (x[0] + 1j * x[1] if "complex" in self.dtype else x[0]).astype(self.dtype)
-        sizes = np.array(self.sizes, np.int32)
+        sizes = jnp.array(self.sizes, jnp.int32)
         return {"a": rows[:, : self.k], "cotangent": rows[:, self.k :], "sizes": sizes}
 
     def compute(self, inputs: dict[str, Any]) -> Array:

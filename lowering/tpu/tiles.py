@@ -1,14 +1,15 @@
 """Tile sizes: as large as the roofline asks and VMEM allows."""
 
 import dataclasses
+import math
 
 import numpy as np
 from jax.experimental import pallas as pl
 
+from jblas.lowering.structured import StructuredGemm
 from jblas.lowering.tpu.mxu import is_one_pass
 from jblas.primitives.dtypes import F16
 from jblas.primitives.gemm import Gemm
-from jblas.primitives.mx.formats import BLOCK
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
 # Three quarters of a v5p or 7x core's VMEM, the smallest among the chips that are taken.
@@ -30,6 +31,10 @@ class Tiles:
         """Returns the extents along two named axes, such as "km"."""
         return getattr(self, axes[0]), getattr(self, axes[1])
 
+    @property
+    def swapped(self) -> "Tiles":
+        return Tiles(self.n, self.m, self.k)
+
 
 # Each list starts with the most preferred, and its last entry fits the budget for any call.
 #
@@ -40,25 +45,45 @@ MANY_ROWS = (Tiles(1024, 1024, 1024), Tiles(1024, 1024, 512), Tiles(512, 512, 51
 # Memory bounds these whatever the tile. Each step streams megabytes of the large operand to hide
 # its fixed cost, in strips narrow enough that both cores of a v5p get some.
 FEW_ROWS = (Tiles(128, 512, 4096), Tiles(128, 512, 2048))
-FEW_COLUMNS = tuple(Tiles(tiles.n, tiles.m, tiles.k) for tiles in FEW_ROWS)
+FEW_COLUMNS = tuple(tiles.swapped for tiles in FEW_ROWS)
+# The tiles of a symmetric or triangular factor are square.
+SQUARE_LEFT = (Tiles(1024, 1024, 1024), Tiles(512, 1024, 512), Tiles(512, 512, 512))
+SQUARE_RIGHT = tuple(tiles.swapped for tiles in SQUARE_LEFT)
+# A tile on the border of two groups is multiplied twice, so it is short along the rows.
+LARGE_GROUPS = (Tiles(512, 1024, 1024), Tiles(512, 512, 512))
+GROUP_SUMS = (Tiles(1024, 1024, 512), Tiles(512, 512, 512))
 
 
-def choose_tiles(call: Gemm, factor_dtype: np.dtype) -> Tiles:
-    m, n, _ = call.mnk
-    shipped = FEW_ROWS if m <= FEW_ROWS[0].m else FEW_COLUMNS if n <= FEW_ROWS[0].m else MANY_ROWS
-    *preferred, smallest = (_shrink_to_call(tiles, call) for tiles in shipped)
-    if not is_one_pass(call, factor_dtype):
+def shipped_for(problem: StructuredGemm) -> tuple[Tiles, ...]:
+    (m, n, _), few = problem.gemm.mnk, FEW_ROWS[0].m
+    if problem.factor.uplo:
+        return SQUARE_LEFT if problem.side == "a" else SQUARE_RIGHT
+    if problem.result.is_mirrored or min(m, n) > few:
+        return MANY_ROWS
+    return FEW_ROWS if m <= few else FEW_COLUMNS
+
+
+def for_groups_of(rows: int) -> tuple[Tiles, ...]:
+    return FEW_ROWS if rows <= 2 * FEW_ROWS[0].m else LARGE_GROUPS
+
+
+def choose_tiles(
+    problem: StructuredGemm, factor_dtype: np.dtype, shipped: tuple[Tiles, ...]
+) -> Tiles:
+    *preferred, smallest = (_shrink_to_call(tiles, problem) for tiles in shipped)
+    if not is_one_pass(problem.gemm, factor_dtype):
         return smallest
-    fitting = (t for t in preferred if vmem_bytes(call, t, factor_dtype) <= VMEM_BUDGET)
+    fitting = (t for t in preferred if vmem_bytes(problem, t, factor_dtype) <= VMEM_BUDGET)
     return next(fitting, smallest)
 
 
-def vmem_bytes(call: Gemm, tiles: Tiles, factor_dtype: np.dtype) -> int:
+def vmem_bytes(problem: StructuredGemm, tiles: Tiles, factor_dtype: np.dtype) -> int:
     """Estimates a step's VMEM, as if the compiler kept each intermediate tile whole."""
+    call = problem.gemm
 
     def factor_bytes(x: Matrix) -> float:
         if isinstance(x, BlockScaled):
-            stored, codes = (x.format.block_bytes + 1) / BLOCK, _WORD_BYTES
+            stored, codes = (x.format.block_bytes + 1) / x.format.block, _WORD_BYTES
         else:
             stored, codes = x.dtype.itemsize, _WORD_BYTES if x.dtype == F16 else 0
         # The tile is widened to be converted or masked, and then narrowed or split in three.
@@ -69,6 +94,10 @@ def vmem_bytes(call: Gemm, tiles: Tiles, factor_dtype: np.dtype) -> int:
     if call.c is not None:
         result_bytes += 2 * call.c.dtype.itemsize
     factors = tiles.k * (tiles.m * factor_bytes(call.a) + tiles.n * factor_bytes(call.b))
+    factors *= 2 if problem.second else 1
+    if problem.factor.is_mirrored:
+        # A tile on the diagonal is transposed.
+        factors += tiles.k**2 * _WORD_BYTES
     bias = 2 * _SUBLANES * tiles.n * _WORD_BYTES
     return int(factors + tiles.m * tiles.n * result_bytes + bias)
 
@@ -78,11 +107,16 @@ def written_dtype(call: Gemm) -> np.dtype:
     return call.epilogue_dtype if call.out_dtype == F16 else call.out_dtype
 
 
-def _shrink_to_call(tiles: Tiles, call: Gemm) -> Tiles:
+def _shrink_to_call(tiles: Tiles, problem: StructuredGemm) -> Tiles:
     """Keeps the number of steps along each axis and evens them out, so little hangs over."""
 
     def edge(axis: str) -> int:
-        size, unit = call.sizes[axis], _alignment(call, axis)
+        # Square tiles stay square, with both edges in whole lanes.
+        is_square = problem.result.is_mirrored or (problem.factor.uplo and problem.side == "a")
+        size, unit = (
+            problem.gemm.sizes[axis],
+            _LANES if is_square else _alignment(problem.gemm, axis),
+        )
         steps = pl.cdiv(size, getattr(tiles, axis))
         return pl.cdiv(size, steps * unit) * unit
 
@@ -91,10 +125,16 @@ def _shrink_to_call(tiles: Tiles, call: Gemm) -> Tiles:
 
 def _alignment(call: Gemm, axis: str) -> int:
     """Returns the least extent along an axis that fills whole registers in every operand."""
+    units = []
     for name, axes in call.raw_axes().items():
         x = getattr(call, name)
         if isinstance(x, BlockScaled) and axes[x.matrix_axis] == axis:
-            return _SUBLANES * BLOCK
+            # Whole sublanes of scales, and whole registers of packed bytes.
+            size = _LANES if x.matrix_axis == -1 else _SUBLANES * _WORD_BYTES
+            blocks = math.lcm(_SUBLANES, size // math.gcd(size, x.format.block_bytes))
+            units.append(blocks * x.format.block)
+    if units:
+        return math.lcm(*units)
     if axis != "m" or call.trans_a != "N" or isinstance(call.a, BlockScaled):
         return _LANES
     dtypes = [call.out_dtype, *(x.dtype for x in (call.a, call.c) if x is not None)]

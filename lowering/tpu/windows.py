@@ -3,20 +3,16 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jblas.lowering.batches import batch_entry
-from jblas.lowering.tpu.tiles import Tiles
+from jblas.lowering.tpu.schedules import Schedule
 from jblas.primitives.dtypes import F16
-from jblas.primitives.gemm import Gemm
-from jblas.primitives.mx.formats import BLOCK
 from jblas.primitives.mx.storage import BlockScaled, Matrix
-
-# The grid is the flattened batch, then these. The contraction is last, so its steps are adjacent.
-GRID_AXES = "mnk"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Window:
 
     Attributes:
       array: batch axes, then two more.
-      axes: the grid axis that each of those two follows, or "-" for none.
+      axes: the entry of `Step.blocks` that each of those two follows, or "-" for none.
       block: the extents of a block. The last along an axis may hang over the array's edge.
     """
 
@@ -36,51 +32,65 @@ class Window:
     def argument(self) -> Array:
         return self.array.reshape(-1, *self.array.shape[-2:])
 
-    def spec(self, batch: tuple[int, ...]) -> pl.BlockSpec:
-        return block_spec(self.axes, self.block, batch, self.array.shape[:-2])
+    def spec(self, schedule: Schedule) -> pl.BlockSpec:
+        return block_spec(self.axes, self.block, self.array.shape[:-2], schedule)
 
 
 def block_spec(
-    axes: str, block: tuple[int, int], batch: tuple[int, ...], own_batch: tuple[int, ...]
+    axes: str, block: tuple[int, int], own_batch: tuple[int, ...], schedule: Schedule
 ) -> pl.BlockSpec:
-    def index_map(entry: Array, *steps: Array) -> tuple[Any, ...]:
-        step = {"-": 0, **dict(zip(GRID_AXES, steps, strict=True))}
-        indices = batch_entry(entry, batch, own_batch), step[axes[0]], step[axes[1]]
-        return tuple(map(jnp.int32, indices))
+    batch = jnp.broadcast_shapes(schedule.problem.gemm.batch_shape, schedule.result_batch)
+    rank = len(schedule.grid)
+
+    def index_map(*scalars: Any) -> tuple[Any, ...]:
+        with jax.enable_x64(False):
+            blocks = {"-": 0, **schedule.step(scalars[:rank], scalars[rank:]).blocks}
+            entry = batch_entry(blocks["batch"], batch, own_batch)
+            return tuple(map(jnp.int32, (entry, blocks[axes[0]], blocks[axes[1]])))
 
     is_scalar = axes == "--"
     return pl.BlockSpec((None, *block), index_map, memory_space=pltpu.SMEM if is_scalar else None)
 
 
-def operand_windows(call: Gemm, tiles: Tiles) -> dict[str, list[Window]]:
-    """Returns one window for each operand that is present, or for MX its data and its scales."""
+def operand_windows(schedule: Schedule) -> dict[str, list[Window]]:
+    """Returns one window for each operand that is present, or for MX its data and its scales.
 
-    def windows(name: str, axes: str) -> list[Window]:
-        x = getattr(call, name)
-        if len(axes) == 2:
-            return _matrix_windows(x, axes, tiles)
+    The second pair of factors is "a2" and "b2".
+    """
+    problem, tiles, call = schedule.problem, schedule.tiles, schedule.problem.gemm
+    axes = call.signature().operands
+
+    def windows(name: str, x: Any) -> list[Window]:
+        if len(axes[name]) == 2:
+            is_symmetric = name == problem.side and problem.factor.is_mirrored
+            follows = "MN" if name == "c" else "ij" if is_symmetric else axes[name]
+            return _matrix_windows(x, follows, tiles.shape(axes[name]))
         x = x.astype(call.epilogue_dtype)
-        if axes == "n":
-            return [Window(x[..., None, :], "-n", (1, tiles.n))]
+        if axes[name] == "n":
+            return [Window(x[..., None, :], "-N", (1, tiles.n))]
         return [Window(x[..., None, None], "--", (1, 1))]
 
-    return {name: windows(name, call.signature().operands[name]) for name in call.operands}
+    second = zip("ab", problem.second or (), strict=False)
+    return {name: windows(name, x) for name, x in call.operands.items()} | {
+        f"{name}2": windows(name, x) for name, x in second
+    }
 
 
-def _matrix_windows(x: Matrix, axes: str, tiles: Tiles) -> list[Window]:
-    rows, columns = tiles.shape(axes)
+def _matrix_windows(x: Matrix, axes: str, shape: tuple[int, int]) -> list[Window]:
     if not isinstance(x, BlockScaled):
         # Mosaic has no float16, so the kernel decodes its bits.
-        stored = lax.bitcast_convert_type(x, jnp.int16) if x.dtype == F16 else x
-        return [Window(stored, axes, (rows, columns))]
-    block_bytes = x.format.block_bytes
-    if x.matrix_axis == -2:
         return [
-            Window(x.data, axes, (rows // BLOCK * block_bytes, columns)),
-            Window(x.stored_scales, axes, (rows // BLOCK, columns)),
+            Window(lax.bitcast_convert_type(x, jnp.int16) if x.dtype == F16 else x, axes, shape)
         ]
-    # A tile's few scales could not fill the lanes, nor be repeated along them.
-    return [
-        Window(x.data, axes, (rows, columns // BLOCK * block_bytes)),
-        Window(x.stored_scales.mT, axes[::-1], (columns // BLOCK, rows)),
-    ]
+    fmt, scales, tensor_scales = x.format, x.stored_scales, x.tensor_scales
+    order = 1 if x.matrix_axis == -2 else -1
+    length, lines = shape[::order]
+    data = Window(x.data, axes, (length // fmt.block * fmt.block_bytes, lines)[::order])
+    if x.matrix_axis == -1:
+        # A tile's few scales could not fill the lanes, nor be repeated along them.
+        scales, tensor_scales = jax.tree.map(jnp.matrix_transpose, (scales, tensor_scales))
+    axes = axes[::order]
+    windows = [data, Window(scales, axes, (length // fmt.block, lines))]
+    if tensor_scales is not None:
+        windows.append(Window(tensor_scales, "-" + axes[1], (1, lines)))
+    return windows

@@ -1,50 +1,19 @@
 """The kernel in the TPU interpreter, with race detection and NaN-filled memory."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import dispatch
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
-from tpu_problems import CHIPS, EVERYTHING, RAGGED, SHIPPED_TILES
+from tpu_interpreter import RaceError, interpret
+from tpu_problems import EVERYTHING, RAGGED, SHIPPED_TILES
 
 from jblas.check.problem import Problem
-from jblas.lowering.kernel import Target
-from jblas.lowering.tpu import gemm, matmul
+from jblas.lowering.tpu import matmul
+from jblas.lowering.tpu.schedules import Schedule
 from jblas.lowering.tpu.tiles import Tiles
 from jblas.primitives.gemm import Gemm
 
 SMALL = Tiles(256, 256, 256)
-STRICT = pltpu.InterpretParams(
-    detect_races=True, num_cores_or_threads=2, uninitialized_memory="nan", random_seed=1
-)
-
-
-class RaceError(Exception):
-    pass
-
-
-def interpret(call, tiles=None, chip="v5p"):
-    target = Target("tpu", CHIPS[chip][0])
-    pltpu.reset_tpu_interpret_mode_state()
-    run = jax.jit(functools.partial(gemm.run, target=target, tiles=tiles, interpret=STRICT))
-    try:
-        result = np.asarray(run(call))
-        jax.effects_barrier()
-    except jax.errors.JaxRuntimeError as error:
-        # The failed callback would otherwise fail every later one in this process.
-        dispatch.runtime_tokens.clear()
-        if "RACE DETECTED" in str(error):
-            raise RaceError from error
-        raise
-    # Before JAX 0.12 a race is only recorded.
-    if interpret_pallas_call.races.races_found:
-        raise RaceError
-    assert (result.shape, result.dtype) == (call.shape, call.out_dtype)
-    return result
 
 
 @pytest.mark.parametrize("problem", RAGGED, ids=str)
@@ -100,7 +69,7 @@ def test_with_x64_enabled(x64):
 
 
 def test_a_planted_race_is_detected(monkeypatch):
-    monkeypatch.setattr(matmul, "DIMENSION_SEMANTICS", (pltpu.PARALLEL,) * 4)
+    monkeypatch.setattr(Schedule, "semantics", (pltpu.PARALLEL,) * 4)
     with pytest.raises(RaceError):
         interpret(Problem(256, 256, 1024).call(), SMALL)
 

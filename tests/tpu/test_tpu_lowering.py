@@ -13,10 +13,12 @@ from tpu_problems import CHIPS, RAGGED, SHIPPED_TILES
 import jblas
 from jblas import mx
 from jblas.lowering.kernel import Target
+from jblas.lowering.structured import StructuredGemm
 from jblas.lowering.tpu import gemm
 from jblas.lowering.tpu.mxu import factor_dtype
-from jblas.lowering.tpu.tiles import VMEM_BUDGET, choose_tiles, vmem_bytes
+from jblas.lowering.tpu.tiles import VMEM_BUDGET, choose_tiles, shipped_for, vmem_bytes
 from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.formats import FORMATS
 
 on_every_chip = pytest.mark.parametrize("chip", CHIPS)
 
@@ -29,7 +31,7 @@ def pallas():
 
 def matrix(kind, *shape):
     """Describes a dense array, or an MX one with blocks along its last axis."""
-    if not kind.startswith("mx"):
+    if kind not in FORMATS:
         return jax.ShapeDtypeStruct(shape, kind)
     return jax.eval_shape(lambda x: mx.quantize(x, kind), matrix("float32", *shape))
 
@@ -48,6 +50,13 @@ def layer_inputs(m, n, k, a, b, c):
 
 def layer_call(x, w, c, bias):
     return Gemm(a=stored(x), b=stored(w), c=c, bias=bias, trans_b="T", out_dtype=c.dtype)
+
+
+def planned(call):
+    """The tiles of a call, and their estimated VMEM."""
+    problem = StructuredGemm(call)
+    tiles = choose_tiles(problem, call.factor_dtype, shipped_for(problem))
+    return tiles, vmem_bytes(problem, tiles, call.factor_dtype)
 
 
 def assert_read_in_place(lowered, kernel, *matrices):
@@ -72,7 +81,7 @@ LAYERS = (
 
 def test_the_layers_cover_the_shipped_tiles():
     calls = [layer_call(*layer_inputs(*sizes)) for sizes in LAYERS]
-    assert {choose_tiles(call, call.factor_dtype) for call in calls} >= set(SHIPPED_TILES)
+    assert {planned(call)[0] for call in calls} >= set(SHIPPED_TILES)
 
 
 @on_every_chip
@@ -83,20 +92,23 @@ def test_a_layer_is_one_kernel_within_the_vmem_budget(sizes, chip):
     (kernel,) = kernels_in(lowered)
     assert_read_in_place(lowered, kernel, *inputs[:3])
     call = layer_call(*inputs)
-    estimate = vmem_bytes(call, choose_tiles(call, call.factor_dtype), call.factor_dtype)
+    estimate = planned(call)[1]
     assert 0 < kernel.buffer_bytes < estimate <= kernel.vmem_limit == VMEM_BUDGET
     if not call.mx_operands:
         assert not re.search(r"stablehlo\.(dot|add|multiply|transpose)", lowered.as_text())
 
 
 def test_every_choice_of_tiles_fits_the_budget():
-    kinds = ("float32", "float16", "bfloat16", "int8", "mxfp8_e4m3", "mxfp4")
+    kinds = ("float32", "float16", "bfloat16", "int8", "mxfp8_e4m3", "mxfp6_e2m3", "nvfp4")
     sizes = (1, 128, 129, 8192)
     matrices = {(kind, size): matrix(kind, size, 8192) for kind in kinds for size in sizes}
+    for kind, size in itertools.product(kinds[-3:], sizes):
+        matrices[f"{kind}/free", size] = jax.eval_shape(lambda x: x.T, matrix(kind, 8192, size))
     for ((_, m), a), ((_, n), b) in itertools.product(matrices.items(), repeat=2):
         call = layer_call(a, b, matrix("float32", m, n), matrix("float32", n))
-        dtype = factor_dtype(call, Target("tpu"))
-        assert vmem_bytes(call, choose_tiles(call, dtype), dtype) <= VMEM_BUDGET, call
+        problem, dtype = StructuredGemm(call), factor_dtype(call, Target("tpu"))
+        tiles = choose_tiles(problem, dtype, shipped_for(problem))
+        assert vmem_bytes(problem, tiles, dtype) <= VMEM_BUDGET, call
 
 
 @pytest.mark.parametrize("problem", RAGGED, ids=str)

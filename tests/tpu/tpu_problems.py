@@ -4,6 +4,7 @@ import itertools
 
 from jblas.check.problem import Problem
 from jblas.lowering.tpu.tiles import FEW_COLUMNS, FEW_ROWS, MANY_ROWS
+from jblas.primitives.mx.formats import FORMATS
 
 # Device kind, and cores for each device.
 CHIPS = {
@@ -24,11 +25,9 @@ def _ragged(*args, **options):
 def _mx_layouts():
     """Each format on each side, with its blocks along either stored axis and either role."""
     dense = itertools.cycle(("bfloat16", "float32", "bfloat16"))
-    for name, axis, trans in itertools.product(
-        ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp4"), ("", "/free"), ("NN", "TT")
-    ):
+    for name, axis, trans in itertools.product(FORMATS, ("", "/free"), ("NN", "TT")):
         yield _ragged(next(dense), name + axis, trans, out="float32", special="zeros")
-    formats = itertools.cycle(("mxfp4", "mxfp8_e4m3", "mxfp4", "mxfp8_e5m2"))
+    formats = itertools.cycle(("mxfp4", "mxfp6_e2m3", "nvfp4", "mxfp8_e5m2"))
     for trans, axis in itertools.product(("NN", "TT"), ("", "/free")):
         yield _ragged(next(formats) + axis, next(dense), trans, out="float32")
 
@@ -49,5 +48,6 @@ RAGGED = (
     *_mx_layouts(),
     _ragged("mxfp8_e4m3", "mxfp4", "NT", EVERYTHING, "gelu"),
     _ragged("mxfp4/free", "mxfp8_e5m2", "TN", special="nonfinite"),
+    _ragged("mxfp6_e3m2", "nvfp4", "NT", special="nonfinite"),
     Problem(9, 260, 300, "bfloat16", "mxfp4", "NT", batch_a=(2, 1), batch_b=(2,)),
 )
