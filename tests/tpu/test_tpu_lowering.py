@@ -1,5 +1,6 @@
 """The kernel lowers to Mosaic for each chip, through the public API."""
 
+import dataclasses
 import itertools
 import re
 
@@ -113,7 +114,7 @@ def test_every_choice_of_tiles_fits_the_budget():
 
 @pytest.mark.parametrize("problem", RAGGED, ids=str)
 def test_every_operand_kind_lowers_for_every_chip(problem):
-    inputs = jax.eval_shape(problem.inputs)
+    inputs = jax.eval_shape(dataclasses.replace(problem).inputs)
     for chip in CHIPS:
         kernels = kernels_in(lower(problem.compute, inputs, mesh=mesh_of(chip)))
         assert len(kernels) == (4 if problem.a == "complex64" else 1)

@@ -1,5 +1,6 @@
 """Level 3 and grouped products on the TPU's matmul: interpreted, and lowered for each chip."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -171,7 +172,7 @@ def test_visits_cover_each_row_once_and_stay_in_bounds(kind):
 @thorough
 @pytest.mark.parametrize("problem", [p.values[0] for p in PROBLEMS], ids=str)
 def test_every_kind_lowers_for_every_chip(problem, x64):
-    inputs = jax.eval_shape(problem.inputs)
+    inputs = jax.eval_shape(dataclasses.replace(problem).inputs)
     for chip in CHIPS:
         with jblas.use_backend("pallas"):
             kernels = kernels_in(lower(problem.compute, inputs, mesh=mesh_of(chip)))
