@@ -62,18 +62,24 @@ class StructuredGemm:
         k_axis = self.gemm.k_axes["ab".index(self.side)]
         return (self.factor.uplo == "L") == (k_axis == -1)
 
+    @property
+    def is_symmetric(self) -> bool:
+        return self.result.is_mirrored
+
+    def finish(self, raw: Array) -> Array:
+        """Applies the epilogue to a raw product, of which only the wanted triangle is read."""
+        finished, c = self.gemm.finish(raw), self.gemm.c
+        if not self.result.uplo:
+            return finished
+        return self.result.triangle(finished, 0 if c is None else c.astype(finished.dtype))
+
     def reference(self) -> Array:
         gemm = self.gemm
         if self.factor.uplo:
             gemm = gemm.replace(**{self.side: self.factor.dense(getattr(gemm, self.side))})
         pairs = [(gemm.a, gemm.b), *([self.second] if self.second else [])]
         raws = (gemm.replace(a=a, b=b).without_epilogue().reference() for a, b in pairs)
-        finished = gemm.finish(functools.reduce(operator.add, raws))
-        if not self.result.uplo:
-            return finished
-        return self.result.triangle(
-            finished, 0 if gemm.c is None else gemm.c.astype(finished.dtype)
-        )
+        return self.finish(functools.reduce(operator.add, raws))
 
 
 Run = Callable[[StructuredGemm], Array]

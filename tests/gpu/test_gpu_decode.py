@@ -1,18 +1,21 @@
-"""The arithmetic that the Hopper kernel does on operands: MX decoding and splitting."""
+"""The arithmetic that the matmul kernels do on operands: MX decoding and splitting."""
 
 import re
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hopper_configurations import require_jax
+from gpu_configurations import require_jax
 
 require_jax()
 
-from jblas.lowering.gpu.decode import fp4_pair_ptx, packed_decoder, shared_decoder  # noqa: E402
+import gpu_interpreter  # noqa: E402
+
+from jblas.lowering.gpu import decode  # noqa: E402
 from jblas.lowering.gpu.pieces import as_pieces  # noqa: E402
 from jblas.primitives.dtypes import BF16  # noqa: E402
-from jblas.primitives.mx.formats import FORMATS, decode_elements, decode_scales  # noqa: E402
+from jblas.primitives.mx.formats import FORMATS, decode_elements  # noqa: E402
+from jblas.primitives.mx.storage import pack  # noqa: E402
 
 
 def bf16_pairs(words):
@@ -20,58 +23,81 @@ def bf16_pairs(words):
 
 
 def permute_bytes(low, high, selector):
-    pool = np.stack([low, high], axis=-1).view(np.uint8)
+    pool = np.stack([low, high], axis=-1).view(np.int8)
     picks = [(int(selector[0]) >> shift) & 15 for shift in (0, 4, 8, 12)]
-    return np.ascontiguousarray(pool[:, picks]).view(np.uint32)[:, 0]
+    # The top bit of a pick asks for the byte's sign, eight times.
+    picked = [pool[:, pick & 7] >> (7 if pick & 8 else 0) for pick in picks]
+    return np.stack(picked, axis=1).view(np.uint32)[:, 0]
+
+
+def fused_multiply_add(x, y, z):
+    # PTX keeps subnormals in this instruction.
+    return (bf16_pairs(x) * bf16_pairs(y) + bf16_pairs(z)).astype(BF16).view(np.uint32)
 
 
 PTX_INSTRUCTIONS = {
     "mov.b32": lambda x: x,
     "and.b32": np.bitwise_and,
+    "or.b32": np.bitwise_or,
+    "sub.u32": np.subtract,
     "mul.lo.u32": np.multiply,
     "prmt.b32": permute_bytes,
-    # PTX keeps subnormals in this instruction.
-    "mul.rn.bf16x2": lambda x, y: (bf16_pairs(x) * bf16_pairs(y)).astype(BF16).view(np.uint32),
+    "fma.rn.bf16x2": fused_multiply_add,
 }
 
 
-def run_ptx(ptx, argument):
-    registers = {"$1": argument}
+def run_ptx(ptx, registers):
+    like = next(iter(registers.values()))
     for statement in re.findall(r"^\s*(\w.*);$", ptx, re.MULTILINE):
         opcode, result, *names = statement.replace(",", "").split()
         operands = [
-            registers[name] if name in registers else np.full_like(argument, int(name, 0))
+            registers[name] if name in registers else np.full_like(like, int(name, 0))
             for name in names
         ]
         registers[result] = PTX_INSTRUCTIONS[opcode](*operands)
-    return registers["$0"]
+    return registers
 
 
-def assert_same_at_every_scale(elements, codes, fmt):
-    least, greatest = fmt.ordinary_scales
-    scales = decode_scales(jnp.array([*range(least, greatest + 1), 255], jnp.int32))[:, None]
-    result = np.asarray(jnp.asarray(elements) * scales.astype(BF16)).astype(np.float32)
-    expected = np.asarray(decode_elements(jnp.asarray(codes, jnp.int32), fmt) * scales)
-    np.testing.assert_array_equal(result, expected)
-    np.testing.assert_array_equal(
-        np.signbit(result[expected == 0]), np.signbit(expected[expected == 0])
-    )
-
-
-@pytest.mark.parametrize("first_bit", [0, 4])
-def test_the_fp4_ptx_matches_the_shared_decoder_on_every_pair_of_bytes(first_bit):
-    pairs = np.arange(2**16, dtype=np.uint32)
-    elements = run_ptx(fp4_pair_ptx(first_bit), pairs).view(BF16)
+def assert_fp4_ptx_matches_the_shared_decoder(pairs, scale):
+    factor = np.full(2 * len(pairs), 2.0 ** (scale - 127 + decode.FP4_SHORTFALL), BF16)
+    registers = run_ptx(decode.FP4_PTX, {"$2": pairs, "$3": factor.view(np.uint32)})
+    result = np.stack([registers[name].view(BF16) for name in ("$0", "$1")], axis=1)
     data = pairs.astype(np.uint16).view(np.uint8)
-    expected = np.asarray(shared_decoder(jnp.asarray(data), FORMATS["mxfp4"], first_bit))
-    np.testing.assert_array_equal(elements.view(np.uint16), expected.view(np.uint16))
-    assert_same_at_every_scale(elements[:512], data[:512] >> first_bit, FORMATS["mxfp4"])
+    expected = np.asarray(gpu_interpreter.fp4_times(data[:, None], factor[:, None]))
+    np.testing.assert_array_equal(result.view(np.uint16), expected.view(np.uint16))
 
 
-@pytest.mark.parametrize("name", ["mxfp8_e4m3", "mxfp8_e5m2"])
-def test_the_fp8_conversion_matches_the_shared_decoder(name):
-    codes = jnp.arange(256, dtype=jnp.uint8)
-    assert_same_at_every_scale(packed_decoder(codes, FORMATS[name], 0), codes, FORMATS[name])
+def test_the_fp4_ptx_on_every_pair_of_bytes():
+    assert_fp4_ptx_matches_the_shared_decoder(np.arange(2**16, dtype=np.uint32), 127)
+
+
+def test_the_fp4_ptx_on_every_byte_at_every_usual_scale():
+    least, greatest = decode.usual_scales(FORMATS["mxfp4"])
+    for scale in range(least, greatest + 1):
+        assert_fp4_ptx_matches_the_shared_decoder(np.arange(256, dtype=np.uint32) * 257, scale)
+
+
+@pytest.mark.parametrize("fmt", [x for x in FORMATS.values() if not x.scale_format], ids=str)
+def test_the_range_check_on_every_byte_beside_every_other(fmt):
+    least, greatest = decode.usual_scales(fmt)
+    assert fmt.ordinary_scales[0] <= least <= 61 <= greatest <= fmt.ordinary_scales[1]
+    pairs = np.arange(2**16, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
+    for place in range(3):
+        words = np.full((len(pairs), 4), least, np.uint8)
+        words[:, place : place + 2] = pairs
+        marks = run_ptx(decode.outside_ptx(least, greatest), {"$1": words.view(np.uint32)[:, 0]})
+        expected = ((words < least) | (words > greatest)).any(1)
+        np.testing.assert_array_equal(marks["$0"] != 0, expected)
+
+
+@pytest.mark.parametrize("converts_fp8", [False, True])
+@pytest.mark.parametrize("fmt", [x for x in FORMATS.values() if x.bits != 4], ids=str)
+def test_the_other_formats_match_the_shared_decoder_on_every_code(fmt, converts_fp8):
+    codes = (jnp.arange(256 * fmt.block) * 37 // 32 % 2**fmt.bits).reshape(-1, fmt.block)
+    assert len(np.unique(codes)) == 2**fmt.bits
+    data = pack(codes.astype(jnp.uint8), fmt, 1)
+    result = decode.elements(data, fmt, converts_fp8=converts_fp8).astype(jnp.float32)
+    np.testing.assert_array_equal(result, decode_elements(codes, fmt))
 
 
 def summed_pieces(x, count):
