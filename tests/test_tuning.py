@@ -1,5 +1,6 @@
 """`tune` with planted kernels, and what `auto` makes of good and bad tables."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -14,9 +15,12 @@ import planted
 import pytest
 
 import jblas
+from jblas.check.command import ALL_CASES
 from jblas.check.kernels import visit_calls
 from jblas.device import Device
 from jblas.lowering import tuning
+from jblas.lowering.choice import kernel_backend, kernels_by_family
+from jblas.lowering.kernel import Target
 from jblas.lowering.tuning import Entry, Table
 from jblas.tune.command import tune
 from jblas.tune.trials import TRIALS
@@ -208,3 +212,33 @@ def test_each_trial_has_its_own_place_in_the_table():
         assert len(found) <= 1, trial
         places += found
     assert len(set(places)) == len(places) > 100
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", [Target("cpu", "cpu"), Target("tpu", "TPU v5")], ids=str)
+def test_every_kernel_of_every_family_takes_a_case_of_check(target, calls_of_check):
+    families = kernels_by_family(target.platform, kernel_backend(target.platform))
+    for family, kernels in families.items():
+        calls = [call for call in calls_of_check if call.family == family]
+        for kernel in kernels:
+            assert any(takes(kernel, call, target) for call in calls), (family, kernel.name)
+
+
+def takes(kernel, call, target):
+    reasons = []
+    with jax.enable_x64(True):
+        jax.eval_shape(lambda call: reasons.append(kernel.declines(call, target)), call)
+    return reasons == [None]
+
+
+@pytest.fixture(scope="module")
+def calls_of_check():
+    calls = []
+
+    def keep(call):
+        calls.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call))
+
+    for case in ALL_CASES:
+        with jax.enable_x64(case.needs_x64):
+            visit_calls(keep, case.compute, jax.eval_shape(dataclasses.replace(case).inputs))
+    return calls

@@ -62,6 +62,22 @@ def test_mixed_types(problem):
         assert problem.error(problem.compute(problem.inputs())) <= 1
 
 
+def test_level_3_and_grouped_products_with_their_gradients():
+    rng = np.random.default_rng(0)
+    xs = [rng.standard_normal(shape, np.float32) / 4 for shape in ((20, 20), (20, 9), (2, 9, 5))]
+
+    def loss(a, x, experts):
+        y = jblas.trmm(jblas.syrk(x, a, uplo="L"), jblas.symm(a, x, x))
+        return (jblas.grouped_gemm(y, experts, jnp.array([7, 11])) ** 2).sum()
+
+    results = []
+    for backend in ("interpret", "xla"):
+        with jblas.use_backend(backend):
+            results.append(jax.jit(jax.grad(loss, (0, 1, 2)))(*xs))
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_real_operands_with_a_complex_epilogue():
     a = np.arange(12, dtype=np.int8).reshape(3, 4)
     with jblas.use_backend("interpret"):

@@ -26,7 +26,9 @@ def _mx_layouts():
     """Each format on each side, with its blocks along either stored axis and either role."""
     dense = itertools.cycle(("bfloat16", "float32", "bfloat16"))
     for name, axis, trans in itertools.product(FORMATS, ("", "/free"), ("NN", "TT")):
-        yield _ragged(next(dense), name + axis, trans, out="float32", special="zeros")
+        # These two are stored as other formats are.
+        if name not in ("mxfp6_e3m2", "mxint8") or (axis, trans) == ("", "TT"):
+            yield _ragged(next(dense), name + axis, trans, out="float32", special="zeros")
     formats = itertools.cycle(("mxfp4", "mxfp6_e2m3", "nvfp4", "mxfp8_e5m2"))
     for trans, axis in itertools.product(("NN", "TT"), ("", "/free")):
         yield _ragged(next(formats) + axis, next(dense), trans, out="float32")
