@@ -7,6 +7,7 @@ from jblas.bench import workloads as w
 from jblas.bench.blas_rows import blas_rows, blas_sweep
 from jblas.bench.expert_rows import expert_rows
 from jblas.bench.handle_rows import handle_rows
+from jblas.bench.matmul_rows import matmul_rows
 from jblas.bench.mx_rows import mx_rows
 from jblas.bench.row import Row
 from jblas.bench.training_rows import training_rows
@@ -24,7 +25,7 @@ def demonstration_rows(platform: str) -> list[Row]:
 
 def benchmark_rows(platform: str) -> list[Row]:
     if platform != "cpu":
-        return _accelerator_rows() + expert_rows(platform)
+        return matmul_rows() + _decoding_rows({})[:1] + expert_rows(platform)
     return (
         _cpu_rows()
         + mx_rows()
@@ -114,27 +115,4 @@ def _cpu_sweep() -> list[Row]:
         Row("sweep mxfp4 5x3001x1504", partial(w.mx_weight, 5, 3001, 1504, "mxfp4", "bfloat16")),
         Row("sweep grad 300x700x500", partial(w.gradient, 300, 700, 500), level),
         Row("sweep vmap 100x700x500", partial(w.mapped_rows, 100, 700, 500), level),
-    ]
-
-
-def _accelerator_rows() -> list[Row]:
-    """The targets are those for an H100."""
-    rows = [
-        Row(f"{dtype} gemm {size}", partial(w.dense, size, size, size, dtype, "NT"), {JAX: 1})
-        for dtype in ("bfloat16", "float16", "float8_e4m3fn", "int8")
-        for size in (4096, 8192)
-    ]
-    for format, dense_ratio in (("mxfp4", 3), ("mxfp8_e4m3", 1.7)):
-        targets = {DENSE: dense_ratio} | ({SCALED_DOT: 2} if format == "mxfp4" else {})
-        for m, trans_b, layout in ((1, "T", "[n,k]"), (16, "T", "[n,k]"), (16, "N", "[k,n]")):
-            make = partial(w.mx_weight, m, 28672, 8192, format, "bfloat16", trans_b, rotate=True)
-            rows.append(Row(f"{format} {layout}, m={m}", make, targets))
-        make = partial(w.mx_weight, 8192, 8192, 8192, format, format)
-        rows.append(Row(f"{format} x MX 8192", make, {DENSE: 0.9, SCALED_DOT: 1.5}))
-    return [
-        *rows,
-        Row("bf16 epilogue, k=1024", partial(w.fused, 8192, 8192, 1024, "bfloat16"), {JAX: 1.2}),
-        Row("f32 gemm 4096", partial(w.dense, 4096, 4096, 4096), {JAX: 2}),
-        Row("bf16 gradient 2048", partial(w.gradient, 2048, 2048, 2048, "bfloat16")),
-        *_decoding_rows({})[:1],
     ]

@@ -26,6 +26,9 @@ def block_scaled_streams(plan: Plan, factor: Factor) -> list[Stream]:
     assert isinstance(x, BlockScaled)
     data, scales = (a if factor.k_axis == -1 else a.mT for a in (x.data, x.stored_scales))
     elements = lax.bitcast_convert_type(data, x.format.element).reshape(*data.shape[:-1], -1)
+    if x.format.scale_format:
+        # The hardware ignores a scale's sign. A NaN sends the call the slow way.
+        scales = jnp.minimum(scales, x.format.nan_scale)
     per_step = plan.tiles.depth // x.format.block
     blocks = per_step * plan.steps
     units = lax.bitcast_convert_type(_in_units(scales, blocks), x.format.scale_dtype)

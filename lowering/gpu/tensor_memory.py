@@ -54,6 +54,10 @@ class TensorMemory:
         """Starts the products of one tile."""
         promotes, sums = self.plan.arithmetic.promotes, self.sums
 
+        def acquire(sum_slot: Array) -> None:
+            sums.acquire(sum_slot)
+            _keep_warps_together()
+
         def hand_over(sum_slot: Array) -> Array:
             plgpu.tcgen05_commit_arrive(sums.arrival(sum_slot))
             return sums.after(sum_slot)
@@ -61,15 +65,16 @@ class TensorMemory:
         def one_step(run: Run, earlier: Array, step: Array, slots: Slots) -> Slots:
             slot, sum_slot = slots
             if promotes:
-                sums.acquire(sum_slot)
+                acquire(sum_slot)
             stages.wait(slot)
+            _keep_warps_together()
             adds = False if promotes else earlier + step > run.start
             self._issue(run, step, slot, self._columns(sum_slot), adds)
             plgpu.tcgen05_commit_arrive(stages.released.at[slot])
             return stages.after(slot), hand_over(sum_slot) if promotes else sum_slot
 
         if not promotes:
-            sums.acquire(slots[1])
+            acquire(slots[1])
         earlier = jnp.int32(0)
         for run in runs:
             body = functools.partial(one_step, run, earlier)
@@ -122,3 +127,9 @@ class TensorMemory:
             return
         for index, (left, right) in enumerate(run.pairs(step, slot)):
             plgpu.tcgen05_mma(accumulator, left, right, accumulate=True if index else adds)
+
+
+def _keep_warps_together() -> None:
+    """One thread starts the products. A warp left two phases behind it would wait for ever."""
+    # Pallas has no bare barrier for a warpgroup, but this ends with one.
+    plgpu.commit_smem()
