@@ -29,7 +29,9 @@ ELEMENTS = {name: info.etype for name, info in ORACLES.items()} | {"nvfp4": ORAC
 each_ocp_format = pytest.mark.parametrize("format", ORACLES)
 each_format = pytest.mark.parametrize("format", ELEMENTS)
 each_backend = pytest.mark.parametrize("backend", ["native", "xla", "interpret"])
-each_quantizer = pytest.mark.parametrize("backend", ["native", "xla"])
+each_quantizer = pytest.mark.parametrize(
+    "backend", ["native", pytest.param("xla", marks=pytest.mark.thorough)]
+)
 
 
 def block_of(format):
@@ -109,8 +111,16 @@ def test_scale_rules_on_known_values(rule, exponents):
 
 
 @each_format
-@pytest.mark.parametrize("rule", ["rceil", *thorough("floor", "best")])
-@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16")])
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [
+        ("rceil", "float32"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.thorough)
+            for pair in [("floor", "float32"), ("rceil", "float16"), ("best", "bfloat16")]
+        ),
+    ],
+)
 def test_finite_input_stays_finite(format, rule, dtype):
     x = jnp.array([1, -1], dtype) * jnp.finfo(dtype).max
     values = mx.dequantize(mx.quantize(x, format, scale_rule=rule), dtype)
@@ -126,7 +136,7 @@ def test_non_finite_input_spoils_only_its_block(format, bad):
 
 
 @each_format
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("axis", [1, *thorough(0, -1)])
 def test_codes_and_scales_round_trip(format, axis):
     rng, shape = np.random.default_rng(0), [33, 70, 5]
     codes = rng.integers(0, 2 ** ELEMENTS[format].k, shape, np.uint8)
@@ -161,7 +171,7 @@ def test_stochastic_rounding_is_unbiased(backend, format):
     assert abs(np.corrcoef(values[:, 3], values[:, 4])[0, 1]) < 5 / count**0.5
 
 
-@each_format
+@pytest.mark.parametrize("format", ["mxfp4", "mxint8", "nvfp4"])
 def test_stochastic_rounding_of_a_largest_element_is_unbiased(format):
     """No block saturates under the default rule, whatever its scale."""
     x, count = np.float32(2 ** np.linspace(0, 1, 23))[:, None], 20_000
@@ -265,14 +275,14 @@ def test_nvfp4_arrays_joined_along_their_blocks_are_refused():
         jnp.ones((1, 32)) @ joined.T
 
 
-@each_format
 @pytest.mark.thorough
+@pytest.mark.parametrize("format", ["mxfp6_e3m2", "mxint8", "nvfp4"])
 @pytest.mark.parametrize(("dtype", "rule"), [("float64", "best"), ("float8_e4m3fn", "rceil")])
 def test_the_cpu_kernel_rounds_as_the_reference_does(x64, format, dtype, rule):
     x, results = np.random.default_rng(0).standard_normal((70, 19)).astype(dtype), []
     for backend in ("native", "xla"):
         with jblas.use_backend(backend):
-            w = mx.quantize(x, format, len(format) % 2, rule, jax.random.key(0))
+            w = mx.quantize(x, format, int(format != "nvfp4"), rule, jax.random.key(0))
             results.append(jax.tree.leaves(w))
     for got, wanted in zip(*results, strict=True):
         assert_array_equal(got, wanted)

@@ -18,7 +18,11 @@ COLLECTIVES = r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 @pytest.mark.parametrize(
     ("format", "axis", "length", "is_stochastic"),
-    [("mxfp6_e2m3", 0, 128, True), ("nvfp4", 1, 128, False), ("nvfp4", 0, 40, True)],
+    [
+        ("nvfp4", 1, 128, False),
+        pytest.param("mxfp6_e2m3", 0, 128, True, marks=pytest.mark.thorough),
+        pytest.param("nvfp4", 0, 40, True, marks=pytest.mark.thorough),
+    ],
 )
 def test_shards_of_whole_blocks_move_no_data(kind, format, axis, length, is_stochastic):
     def quantize(x):

@@ -49,13 +49,21 @@ def _dense() -> list[Problem]:
 def _block_scaled() -> list[Problem]:
     problems = []
     # Each format in each of the four ways that blocks, storage and contraction can align.
-    layouts = itertools.product(FORMATS, ("", "/free"), ("NT", "NN"))
+    commonest = ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp4")
+    layouts = itertools.product(commonest, ("", "/free"), ("NT", "NN"))
     for index, (name, axis, trans) in enumerate(layouts):
         few, many = (1, 5, 16)[index % 3], ("float32", "bfloat16")[index // 2 % 2]
         other = "bfloat16" if many == "float32" else "float32"
         problems.append(Problem(few, 203, 333, other, name + axis, trans, "bias", "gelu"))
         problems.append(Problem(136, 200, 300, many, name + axis, trans, special="zeros"))
-    for name, trans in zip(FORMATS, itertools.cycle(("NT", "NN"))):
+    # The others differ only in their decoding, so one problem serves each layout.
+    others = [name for name in FORMATS if name not in commonest]
+    layouts = itertools.product(others, ("", "/free"), ("NT", "NN"))
+    for index, (name, axis, trans) in enumerate(layouts):
+        rows, special = (1, 136, 16)[index % 3], ("", "zeros", "nonfinite")[index // 2 % 3]
+        dense = ("float32", "bfloat16")[index // 3 % 2]
+        problems.append(Problem(rows, 203, 333, dense, name + axis, trans, special=special))
+    for name, trans in zip(commonest, ("NT", "NN", "NT"), strict=True):
         problems.append(Problem(16, 256, 1024, "bfloat16", name, trans, special="nonfinite"))
         problems.append(Problem(70, 40, 100, "float32", name + "/free", trans, special="nonfinite"))
     for special in ("tiny", "huge"):

@@ -146,8 +146,7 @@ def _tensor_scale(x: Array, axis: int, reach: float) -> Array:
     largest = lax.optimization_barrier(finite.max(axis + 1)).max(initial=0)
     # The margin covers the roundings on the way back, so that finite input stays finite.
     greatest = min(float(jnp.finfo(x.dtype).max), float(np.finfo(F32).max) * (1 - 2.0**-22))
-    # Without the barrier, XLA would multiply by a rounded reciprocal.
-    scale = jnp.minimum(layout.value(largest), greatest) / lax.optimization_barrier(
-        np.array(reach, layout.float)
-    )
-    return jnp.where(largest == 0, 1, jnp.maximum(scale, np.finfo(F32).tiny)).astype(F32)
+    # XLA would turn a division by a constant into a product with its rounded reciprocal.
+    divisor = jnp.where(largest == 0, 1, jnp.asarray(reach, layout.float))
+    scale = jnp.where(largest == 0, 1, jnp.minimum(layout.value(largest), greatest)) / divisor
+    return jnp.maximum(scale, np.finfo(F32).tiny).astype(F32)

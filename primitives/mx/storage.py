@@ -81,8 +81,8 @@ class BlockScaled:
         axis = max(range(len(sizes)), key=lambda i: (sizes[i][0] != sizes[i][1], sizes[i][0] == 0))
         if self.tensor_scale_bits is not None and self.tensor_scale_bits.shape[axis] > 1:
             raise ValueError(
-                f"{self.format} arrays cannot be joined along their block axis, {axis}, as each has "
-                "its own tensor scale; quantise the whole array instead"
+                f"{self.format} arrays cannot be joined along their block axis, {axis}, as each "
+                "has its own tensor scale; quantise the whole array instead"
             )
         return axis
 
