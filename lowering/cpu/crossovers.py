@@ -7,6 +7,7 @@ import math
 
 from jblas.lowering.cpu import integer, machine, openblas, small
 from jblas.lowering.cpu.finish import Finish
+from jblas.lowering.scipy_routines import LARGEST_SIZE
 from jblas.primitives.dtypes import BF16, E4M3, E5M2, F32, is_complex, is_integer
 from jblas.primitives.gemm import Gemm
 
@@ -49,9 +50,7 @@ def fastest(call: Gemm) -> tuple[str, str]:
         if is_skinny and few <= 4:
             return "skinny", "for few rows"
         return "xla", "for int8, where it uses the processor's byte dot products"
-    library_applies = (
-        call.factor_dtype in openblas.PREFIXES and max(m, n, k) <= openblas.LARGEST_SIZE
-    )
+    library_applies = call.factor_dtype in openblas.PREFIXES and max(m, n, k) <= LARGEST_SIZE
     if is_complex(call.raw_dtype) and library_applies:
         return "openblas", "for complex numbers"
     if is_skinny:

@@ -15,6 +15,7 @@ from jblas.lowering.cpu.library_gemm import OpenBlas
 from jblas.lowering.cpu.matrices import Encoding
 from jblas.lowering.cpu.skinny import MAX_ROWS, Skinny
 from jblas.lowering.kernel import Kernel, Target
+from jblas.lowering.scipy_routines import LARGEST_SIZE
 from jblas.primitives.gemm import Gemm
 
 
@@ -88,7 +89,7 @@ def run_openblas(call: Gemm, triangle: str | None = None) -> Array:
 def _openblas_declines(call: Gemm) -> str | None:
     if call.mx_operands or call.factor_dtype not in openblas.PREFIXES:
         return "it takes dense float32, float64 and complex operands"
-    if max(call.mnk) > openblas.LARGEST_SIZE:
+    if max(call.mnk) > LARGEST_SIZE:
         return "a size does not fit its 32-bit integers"
     return None
 

@@ -11,15 +11,13 @@ import pathlib
 
 import numpy as np
 import scipy
-from scipy.linalg import cython_blas
 
 from jblas.lowering.cpu.builder import Function, Native
 from jblas.lowering.cpu.values import I8, I32, POINTER, Value, type_for, vector
+from jblas.lowering.scipy_routines import address_of
 from jblas.primitives.dtypes import C64, C128, F32, F64, real_dtype
 
 PREFIXES: dict[np.dtype, str] = {F32: "s", F64: "d", C64: "c", C128: "z"}
-# The library's integers are 32-bit.
-LARGEST_SIZE = 2**31 - 1
 
 
 @functools.cache
@@ -47,11 +45,7 @@ def routine(name: str) -> Native:
     """Returns a Fortran BLAS routine such as "sgemm". All of its arguments are pointers."""
     if library := _private_copy():
         return Native(ctypes.cast(library[f"scipy_{name}_"], ctypes.c_void_p).value or 0)
-    capsule = vars(cython_blas)["__pyx_capi__"][name]
-    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    signature = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    return Native(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))
+    return Native(address_of(name) or 0)
 
 
 def call(f: Function, name: str, dtype: np.dtype, *arguments: Value | str | float) -> None:

@@ -9,9 +9,9 @@ from jax import Array
 from jblas.lowering.complex import from_real_products
 from jblas.lowering.cpu import crossovers, diagonals, library_solve, lines, rearrange, tasks
 from jblas.lowering.cpu.gemm import method_fields, run_blocked, run_openblas
-from jblas.lowering.cpu.openblas import LARGEST_SIZE
 from jblas.lowering.cpu.triangular import Triangular
 from jblas.lowering.kernel import Kernel
+from jblas.lowering.scipy_routines import LARGEST_SIZE
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.product import OnVectors, Product, Update
