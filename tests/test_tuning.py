@@ -215,12 +215,17 @@ def test_each_trial_has_its_own_place_in_the_table():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("target", [Target("cpu", "cpu"), Target("tpu", "TPU v5")], ids=str)
+@pytest.mark.parametrize(
+    "target", [Target("cpu"), Target("tpu", "TPU v5"), Target("cuda")], ids=str
+)
 def test_every_kernel_of_every_family_takes_a_case_of_check(target, calls_of_check):
+    if target.platform == "cuda" and jax.__version_info__ < (0, 12, 2):
+        pytest.skip("some GPU kernels need JAX 0.12.2")
     families = kernels_by_family(target.platform, kernel_backend(target.platform))
     for family, kernels in families.items():
         calls = [call for call in calls_of_check if call.family == family]
-        for kernel in kernels:
+        # With no GPU at hand, kernels answer for an H100.
+        for kernel in (kernel for kernel in kernels if "blackwell" not in kernel.name):
             assert any(takes(kernel, call, target) for call in calls), (family, kernel.name)
 
 

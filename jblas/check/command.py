@@ -21,6 +21,8 @@ ALL_CASES: tuple[Case, ...] = (*CASES, *GROUPED_CASES, *QUANTIZE_CASES, *ROUTINE
 
 # A kernel that keeps hanging has failed, and must not use up the time of the others.
 _MOST_HANGS = 3
+# Where `auto` has no use for an accelerator's kernel, that mostly repeats another one's code.
+_SAMPLE_EVERY = 5
 _MOST_WORKERS = 16
 _DEVICE_BYTES_PER_WORKER = 6 << 30
 
@@ -56,7 +58,9 @@ def check(device: Device, pattern: str, seconds: float, cases: Sequence[Case] = 
     if not any(map(wanted, cases)):
         raise SystemExit(f"no kernel or case matches {pattern!r}")
     with pool_for(device) as pool:
-        verdicts = verify(pool, cases, wanted, seconds)
+        verdicts = verify(
+            pool, cases, wanted, seconds, in_full=bool(pattern) or device.platform == "cpu"
+        )
 
     summary = table("kernel", "passed", "failed", "worst error / bound")
     for name in sorted(verdicts, key=(*kernels, REFERENCE).index):
@@ -81,12 +85,14 @@ def verify(
     wanted: Callable[[Case], Sequence[str]],
     seconds: float,
     *,
+    in_full: bool = False,
     stop_at_failure: bool = False,
 ) -> dict[str, Verdict]:
     """Runs each case on those `wanted` kernels that take it, and prints what fails.
 
     Args:
       seconds: the limit for one kernel on one case.
+      in_full: whether a kernel gets all the cases that `auto` would not give it, or only a share.
       stop_at_failure: whether a kernel that has failed is spared its other cases.
     """
     verdicts: dict[str, Verdict] = collections.defaultdict(Verdict)
@@ -101,8 +107,10 @@ def verify(
         elif outcome is not None:
             verdicts[name].errors.append(outcome)
 
-    def run(worker: Worker, case: Case) -> None:
-        able = worker.run(functools.partial(able_kernels, case), seconds)
+    def run(worker: Worker, numbered: tuple[int, Case]) -> None:
+        index, case = numbered
+        is_sampled = in_full or index % _SAMPLE_EVERY == 0
+        able = worker.run(functools.partial(able_kernels, case, is_sampled), seconds)
         if isinstance(able, Failure):
             # No kernel has run yet.
             return record(REFERENCE, case, able)
@@ -116,5 +124,5 @@ def verify(
                 record(name, case, worker.run(functools.partial(kernel_error, name, case), seconds))
 
     cases = [case for case in cases if wanted(case)]
-    list(with_progress(pool.map(run, cases), len(cases), "checking"))
+    list(with_progress(pool.map(run, enumerate(cases)), len(cases), "checking"))
     return dict(verdicts)

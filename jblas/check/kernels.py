@@ -57,11 +57,17 @@ def takers(call: Call, *, by_default: bool = False) -> list[Kernel]:
     return [] if isinstance(kernels, str) else list(filter(takes, kernels))
 
 
-def able_kernels(case: Case) -> list[str]:
+def able_kernels(case: Case, all_of_them: bool) -> list[str]:
+    """Names those that take a case. The fewer are those that `auto` or a named backend may pick."""
     names: list[str] = []
+
+    def visit(call: Call) -> None:
+        able = takers(call)
+        kernels = able if all_of_them else takers(call, by_default=True) or able[:1]
+        names.extend(kernel.name for kernel in kernels)
+
     with jax.enable_x64(case.needs_x64):
-        inputs = case.inputs()
-        visit_calls(lambda call: names.extend(k.name for k in takers(call)), case.compute, inputs)
+        visit_calls(visit, case.compute, case.inputs())
     return list(dict.fromkeys(names))
 
 
