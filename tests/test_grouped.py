@@ -43,7 +43,7 @@ def assert_trees_close(found, expected):
 @pytest.mark.parametrize(
     "problem",
     [
-        pytest.param(p, marks=[pytest.mark.thorough] if i % 4 else [])
+        pytest.param(p, marks=[pytest.mark.thorough] if i % 6 else [])
         for i, p in enumerate(GROUPED_CASES)
     ],
     ids=str,

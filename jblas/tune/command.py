@@ -99,7 +99,7 @@ def tune(
     _report(fields, findings)
     wins = sum(bool(entry.winners) for entry in entries)
     out.print(f"Kernels won {wins} of {len(entries)} trials. `auto` will follow {path}.")
-    return not rejected
+    return not rejected and REFERENCE not in verdicts
 
 
 def _fields(pool: Pool, trials: Sequence[Trial], seconds: float) -> dict[Trial, Field]:

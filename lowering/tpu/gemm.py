@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -77,7 +78,7 @@ class Matmul:
     interpret: bool | pltpu.InterpretParams = False
 
     def __call__(self, call: MatmulCall, target: Target) -> Array:
-        return self._compute(call, target, lambda *plan: tiled_matmul(*plan, self.interpret))
+        return self._compute(call, target, partial(tiled_matmul, interpret=self.interpret))
 
     def plans(self, call: MatmulCall, target: Target) -> list[tuple[Schedule, np.dtype]]:
         """The schedule and the factors' dtype of each launch. Their arrays have no values."""
@@ -110,7 +111,7 @@ class Matmul:
             rows = -(-call.sizes["m"] // call.sizes["g"])
             shipped = tiles.for_groups_of(rows) if of_rows else tiles.GROUP_SUMS
             problem = StructuredGemm(_batch_of_groups(call))
-            return run(problem, shipped, lambda *plan: kind(*plan, offsets)).reshape(call.shape)
+            return run(problem, shipped, partial(kind, offsets=offsets)).reshape(call.shape)
 
         if isinstance(call, Product):
             return structured_product(call, run)

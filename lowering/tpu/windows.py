@@ -27,7 +27,7 @@ class Window:
 
     array: Array
     axes: str
-    block: tuple[int, int]
+    block: tuple[int, ...]
 
     def argument(self) -> Array:
         return self.array.reshape(-1, *self.array.shape[-2:])
@@ -37,7 +37,7 @@ class Window:
 
 
 def block_spec(
-    axes: str, block: tuple[int, int], own_batch: tuple[int, ...], schedule: Schedule
+    axes: str, block: tuple[int, ...], own_batch: tuple[int, ...], schedule: Schedule
 ) -> pl.BlockSpec:
     batch = jnp.broadcast_shapes(schedule.problem.gemm.batch_shape, schedule.result_batch)
     rank = len(schedule.grid)

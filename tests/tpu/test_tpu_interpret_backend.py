@@ -62,6 +62,7 @@ def test_mixed_types(problem):
         assert problem.error(problem.compute(problem.inputs())) <= 1
 
 
+@pytest.mark.thorough
 def test_level_3_and_grouped_products_with_their_gradients():
     rng = np.random.default_rng(0)
     xs = [rng.standard_normal(shape, np.float32) / 4 for shape in ((20, 20), (20, 9), (2, 9, 5))]

@@ -99,7 +99,7 @@ def grouped():
 
 
 PROBLEMS = [
-    pytest.param(problem, marks=[thorough] if index % 8 else [], id=str(problem))
+    pytest.param(problem, marks=[thorough] if index % 12 else [], id=str(problem))
     for index, problem in enumerate([*level_3(), *grouped()])
 ]
 
@@ -140,6 +140,7 @@ def test_groups_whose_sizes_differ_along_the_batch():
         np.testing.assert_allclose(entry, expected * (groups >= 0)[:, None], atol=1e-5)
 
 
+@thorough
 def test_cores_that_share_a_trmm_in_place_would_race(monkeypatch):
     semantics = schedules.Schedule.semantics
     monkeypatch.setattr(schedules.TriangularFactor, "semantics", semantics)
