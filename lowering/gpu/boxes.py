@@ -75,6 +75,11 @@ class Box:
             (count, *self.shape), copyable_dtype(self.dtype), transforms=tuple(transforms)
         )
 
+    def for_threads(self) -> "Box":
+        """Without TMA, each of four warps copies whole tiles, so 16 rows need two across."""
+        widest = self._row_bytes // (2 if self.shape[0] % (4 * _TILE_ROWS) else 1)
+        return dataclasses.replace(self, tiled=True, swizzle=min(self.swizzle, widest))
+
     @property
     def copying_layout(self) -> Any:
         """The register layout in which threads move a tiled box with wide accesses."""
@@ -113,6 +118,14 @@ def load(buffer: Any, layout: Any) -> Array:
     return from_copyable(plgpu.load(buffer, layout=layout, optimized=False))
 
 
+def store(ref: Any, value: Array) -> None:
+    """Accepts an access that is not ideal, as JAX 0.11 does unasked in global memory."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, copyable(value), optimized=False)
+    else:
+        ref[...] = value
+
+
 def read(buffer: Any, *, transposed: bool, layout: Any = FRAGMENTS, plainly: bool = False) -> Array:
     """Loads a box, or its transpose, into registers.
 
@@ -130,7 +143,7 @@ def write(buffer: Any, value: Array, *, transposed: bool, plainly: bool = False)
         value = plgpu.layout_cast(value, _transposing(buffer, plainly))
         buffer = buffer.transpose((1, 0))
     if value.dtype == F64:
-        plgpu.store(buffer, copyable(value), optimized=False)
+        store(buffer, value)
     else:
         buffer[...] = value
 

@@ -103,6 +103,7 @@ def _piece_streams(
     if k_axis == -2 and (dtype.itemsize == 1 or lines * dtype.itemsize < SWIZZLE_BYTES):
         values, k_axis = values.mT, -1
     box = Box(stored_order(lines, plan.tiles.depth, k_axis), dtype, tiled=True, swizzle=swizzle)
+    box = box if plan.gpu.has_tma else box.for_threads()
     return [Stream(piece, k_axis, box) for piece in as_pieces(values, dtype, count)]
 
 

@@ -28,6 +28,8 @@ def mma_sum(total: Array, pairs: Iterable[tuple[Any, Any]], right_k_axis: int) -
         depth, width = map(min, right.shape, (row, _ROWS) if right_k_axis == -1 else (_ROWS, row))
         sums = {n: total[:, n : n + width] for n in range(0, right.shape[1], width)}
         for k, n in itertools.product(range(0, right.shape[0], depth), sums):
+            if k or n:
+                hold_back_loads()
             part = right.at[pl.ds(k, depth), pl.ds(n, width)]
             columns = load(part, plgpu.Layout.MMA_RHS(right.dtype))
             sums[n] = plgpu.mma(sums[n], left[:, k : k + depth], columns)
@@ -47,3 +49,8 @@ def as_left_factor(x: Array) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=new, _is_signed=None)
 
     return rename(x)
+
+
+def hold_back_loads() -> None:
+    """Left alone, ptxas starts all of a step's loads at once, and runs out of registers."""
+    plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()

@@ -13,7 +13,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jblas.lowering.batches import batch_entry
 from jblas.lowering.gpu.arithmetic import TCGEN05
-from jblas.lowering.gpu.boxes import FRAGMENTS, Box, copyable, copyable_dtype, read, write
+from jblas.lowering.gpu.boxes import (
+    FRAGMENTS,
+    Box,
+    copyable,
+    copyable_dtype,
+    load,
+    read,
+    store,
+    write,
+)
 from jblas.lowering.gpu.plan import SWIZZLE_BYTES, Plan
 from jblas.lowering.gpu.streams import as_matrices
 from jblas.lowering.kernel import result_type
@@ -129,7 +138,7 @@ class Writer:
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(buffer, target)
             else:
-                target[...] = plgpu.load(buffer, layout=box.copying_layout, optimized=False)
+                store(target, load(buffer, box.copying_layout))
 
         if not self.problem.is_symmetric or self.problem.result.uplo:
             return through(strip, target, self.plan.swapped)
@@ -190,7 +199,7 @@ class Writer:
 
     def _box(self, dtype: Any) -> Box:
         shape = self._in_result_order(self.plan.tiles.lines, self._strip_width)
-        return Box(shape, dtype, tiled=not self.plan.gpu.has_tma)
+        return Box(shape, dtype) if self.plan.gpu.has_tma else Box(shape, dtype).for_threads()
 
     def _column(self, place: Place, strip: int) -> Array:
         return place.column + strip * self._strip_width

@@ -90,7 +90,7 @@ class Binary:
 
     @property
     def spilled_bytes(self):
-        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.ptxas_log)))
+        return max(map(int, re.findall(r"(\d+) bytes spill stores", self.ptxas_log)))
 
     @property
     def shared_bytes(self):

@@ -206,6 +206,6 @@ CONFIGURATIONS = [
     *_table(B200, "blackwell_gemm", _BLACKWELL),
     *_table(B200, "mma_gemm", [(few(16), BF16, MX4, "NT")]),
     *_table(A100, "mma_gemm", _AMPERE),
-    *_table(RTX_4090, "mma_gemm", [(LARGE, F32, F32, "TN", "c")]),
+    *_table(RTX_4090, "mma_gemm", [(LARGE, MX_INT8, F32, "TN", "c")]),
     *_table(RTX_5090, "mma_gemm", _SM_120),
 ]

@@ -69,6 +69,7 @@ def interpreting(chip):
         patch.setattr(decode, "fp4_times", fp4_times)
         patch.setattr(decode, "any_byte_outside", any_byte_outside)
         patch.setattr(mma, "as_left_factor", lambda x: x)
+        patch.setattr(mma, "hold_back_loads", lambda: None)
         patch.setattr(plgpu, "mma", _mma)
         patch.setattr(block_scaled, "multiply", _block_scaled_product)
         if chip.capability < (9, 0):
