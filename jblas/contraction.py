@@ -128,7 +128,7 @@ def _dot_general(
     a, b, trans_a, trans_b = _as_matrices(operands, dimension_numbers, out_dtype)
     call = gemm_call(a, b, trans_a, trans_b, precision_level(_ROUTINE, precision), _ROUTINE)
     call = call.replace(out_dtype=out_dtype)
-    result = call.bind() if recipe is None else quantized_product(call, recipe, key)
+    result = quantized_product(call, recipe, key, like) if recipe else call.placed_like(like).bind()
     is_explicit = like.sharding.mesh.explicit_axes
     return lax.reshape(result, like.shape, out_sharding=like.sharding if is_explicit else None)
 

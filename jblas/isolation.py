@@ -135,4 +135,6 @@ def _serve(pipe: Connection) -> None:
 
 
 def _start_device() -> None:
+    # For the benchmark's sharded rows. They share the CPU's one pool of threads.
+    jax.config.update("jax_num_cpu_devices", 2)
     jax.devices()

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jblas.arguments import (
@@ -44,6 +45,7 @@ def gemm(
     activation: Activation = None,
     out_dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> Array:
     """Returns `activation(alpha * op(a) @ op(b) + beta * c + bias)`, of shape `[..., m, n]`.
 
@@ -65,12 +67,17 @@ def gemm(
         and 8-bit float or MX operands take the other operand's dtype or else float32.
       precision: None for the full accuracy of the dtype. "tf32", "bf16x3", "bf16" and JAX's
         precision values permit less.
+      out_sharding: how to shard the result over explicit mesh axes. By default, each axis is
+        sharded as in the first operand that shards it.
     """
     a, trans_a = stored_matrix("gemm", "a", a, trans_a)
     b, trans_b = stored_matrix("gemm", "b", b, trans_b)
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        found = type(out_sharding).__name__
+        raise TypeError(f"gemm: out_sharding must be a NamedSharding or PartitionSpec, got {found}")
     flags = trans_a, trans_b, precision_level("gemm", precision)
     return apply_epilogue(
-        "gemm", gemm_call, flags, (a, b), c, alpha, beta, bias, activation, out_dtype
+        "gemm", gemm_call, flags, (a, b), c, alpha, beta, bias, activation, out_dtype, out_sharding
     )
 
 
@@ -164,6 +171,7 @@ def apply_epilogue(
     bias: Any,
     activation: Activation,
     out_dtype: DTypeLike | None,
+    out_sharding: Any = None,
 ) -> Array:
     """Runs `make_call(*matrices, *flags)` under `jit`, with the epilogue's terms added."""
     terms = {}
@@ -177,7 +185,9 @@ def apply_epilogue(
     out_dtype = None if out_dtype is None else np.dtype(out_dtype)
     if callable(activation):
         # It may close over tracers or change between calls, so it stays outside the cached jit.
-        total, like = _jitted(make_call, flags, "external", out_dtype)(matrices, terms)
+        total, like = _jitted(make_call, flags, "external", out_dtype, out_sharding)(
+            matrices, terms
+        )
         result = jnp.asarray(activation(total))
         if result.shape != total.shape:
             raise ValueError(
@@ -191,7 +201,7 @@ def apply_epilogue(
         raise ValueError(
             f"{routine}: activation must be {expected}, a function or None, got {activation!r}"
         )
-    return _jitted(make_call, flags, activation, out_dtype)(matrices, terms)
+    return _jitted(make_call, flags, activation, out_dtype, out_sharding)(matrices, terms)
 
 
 @functools.cache
@@ -200,6 +210,7 @@ def _jitted(
     flags: tuple[Any, ...],
     activation: str | None,
     out_dtype: DTypeLike | None,
+    out_sharding: Any,
 ) -> Callable[..., Any]:
     """One jitted function for each set of flags, which dispatches faster than static arguments."""
 
@@ -213,11 +224,26 @@ def _jitted(
             if name in ("alpha", "beta") or x.weak_type or x.dtype not in FLOAT_DTYPES:
                 terms[name] = x.astype(wide)
         call = call.replace(**terms)
+        call = call if out_sharding is None else _placed(call, out_sharding)
         if activation == "external":
             return call.replace(out_dtype=wide).bind(), jnp.zeros((0,), natural)
         return call.replace(activation=activation, out_dtype=dtype).bind()
 
     return jax.jit(jblas)
+
+
+def _placed(call: WithEpilogue, out_sharding: NamedSharding | PartitionSpec) -> WithEpilogue:
+    shape = call.with_one_batch_rank().shape
+    try:
+        # JAX checks the sharding against the mesh and the shape.
+        [like] = jax.make_jaxpr(
+            lambda: jax.sharding.reshard(jnp.zeros(shape), out_sharding)
+        )().out_avals
+    except ValueError as error:
+        raise ValueError(f"gemm: out_sharding does not fit a result of {shape}: {error}") from error
+    if like.sharding.spec.unreduced or like.sharding.spec.reduced:
+        raise ValueError("gemm: out_sharding cannot have unreduced or reduced axes")
+    return call.placed_like(like)
 
 
 def _natural_dtype(call: WithEpilogue, terms: dict[str, Array], activation: str | None) -> np.dtype:

@@ -13,13 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding
 
 from jblas.lowering import tuning
 from jblas.lowering.batches import fold_batch
 from jblas.lowering.kernel import Kernel, Target
 from jblas.lowering.limits import outside_limits
+from jblas.lowering.sharding.per_device import on_each_device
+from jblas.primitives.gemm import StackedGemm
 from jblas.primitives.mx.storage import BlockScaled
-from jblas.primitives.routine import PRIMITIVES, Call, Form, lower_with
+from jblas.primitives.routine import PRIMITIVES, Call, Form, lower_with, partitioned_by_xla
 from jblas.primitives.settings import within
 from jblas.primitives.signature import mesh_of
 
@@ -144,9 +147,26 @@ def _winners(call: Call, target: Target) -> tuple[str, ...] | str:
     return winners or "in the tuning table, no kernel is both right and faster than XLA for it"
 
 
+def _has_static_shapes(ctx: Any) -> bool:
+    return all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
+
+
+def _can_split(ctx: Any) -> bool:
+    """Whether the types tell what each of several devices holds."""
+    avals = [*ctx.avals_out, *ctx.avals_in]
+    mesh, specs = mesh_of(avals), [aval.sharding.spec for aval in avals]
+    return (
+        bool(mesh.explicit_axes)
+        and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
+        and not any(spec.unreduced or spec.reduced for spec in specs)
+        and _has_static_shapes(ctx)
+        and all(aval.size for aval in ctx.avals_in)
+    )
+
+
 def _obstacle(ctx: Any, backend: str) -> str | None:
     """Returns why no kernel applies to this lowering, whatever the routine."""
-    if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+    if not _has_static_shapes(ctx):
         return "kernels need static shapes"
     if backend == "auto" and ctx.module_context.lowering_parameters.for_export:
         return "an exported program must run without jblas"
@@ -158,7 +178,7 @@ def _obstacle(ctx: Any, backend: str) -> str | None:
     else:
         devices = context.num_devices
     if devices > 1:
-        return "the program spans several devices; a kernel runs on each only inside shard_map"
+        return "on several devices, kernels need explicit sharding or shard_map"
     return None
 
 
@@ -230,7 +250,14 @@ def _lower(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
             result = kernel.run(folded.replace(limits=limits), target)
         return result if call.multiple_results else jnp.reshape(result, call.shape)
 
-    return lower_with(run, ctx, *values, form=form)
+    def run_on_mesh(call: Call, wanted: NamedSharding) -> Any:
+        if call.family and _can_split(ctx):
+            return on_each_device(call, wanted)
+        if isinstance(call, StackedGemm) and _obstacle(ctx, call.backend) is None:
+            return partitioned_by_xla(lambda call: call.as_gemm().bind(), call, wanted)
+        return partitioned_by_xla(run, call, wanted)
+
+    return lower_with(run_on_mesh, ctx, *values, form=form)
 
 
 def register_lowerings() -> None:

@@ -1,9 +1,11 @@
 """The gemm primitive, for dense and MX operands."""
 
 import dataclasses
+import string
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +16,7 @@ from jblas.primitives.mx.extreme import banded_product, scales_are_ordinary
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import XLA_PRECISION
 from jblas.primitives.routine import flag, fold_batch, primitive
+from jblas.primitives.signature import mesh_of
 
 
 @primitive("gemm")
@@ -123,7 +126,7 @@ class Gemm(WithEpilogue):
         else:
             own_axis, own_flag, other, other_flag = b_axis, self.trans_b, self.a, self.trans_a
             g_axis, other_axis = -2, _other_axis(a_axis)
-        alpha = self.alpha
+        alpha, folded = self.alpha, []
         shared = [i for i, n in enumerate(cotangent.shape[:-2]) if n != 1 and aval.shape[i] == 1]
         if not isinstance(other, BlockScaled):
             other = jnp.conj(other) if other_flag == "C" else other
@@ -131,15 +134,13 @@ class Gemm(WithEpilogue):
             folded = [i for i in shared if other.shape[i] != 1]
             if alpha is not None and any(alpha.shape[i] != 1 for i in folded):
                 other, alpha = self.scale(alpha, other), None
-            cotangent = fold_batch(cotangent, folded, g_axis)
-            other = fold_batch(other, folded, other_axis)
             shared = [i for i in shared if i not in folded]
 
         factors = [(cotangent, g_axis), (other, other_axis)]
         (a, a_axis), (b, b_axis) = factors if own_axis == -1 else factors[::-1]
         types = [x.dtype for x in (a, b, alpha, aval) if x is not None]
         rounds_now = not shared and not is_complex(compute_dtype(*types))
-        result = Gemm(
+        product = Gemm(
             a=a,
             b=b,
             trans_a="N" if a_axis == -1 else "T",
@@ -148,8 +149,81 @@ class Gemm(WithEpilogue):
             out_dtype=aval.dtype if rounds_now else compute_dtype(*types),
             precision=self.precision,
             backend=self.backend,
-        ).bind()
+        )
+        result = _summed_over(product, folded, aval)
         return jnp.conj(result) if own_flag == "C" else result
+
+
+@primitive("stacked_gemm")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackedGemm(WithEpilogue):
+    """`alpha * sum(op(a) @ op(b))` over the last `depth` axes before the matrices, which are dense.
+
+    Joining those axes to the contraction gives a gemm, but would move the data of a sharded array.
+    So on several devices the joining waits until each has its own shard.
+    """
+
+    family = "gemm"
+
+    a: Array
+    b: Array
+    depth: int = flag()
+    trans_a: str = flag()
+    trans_b: str = flag()
+    precision: str = flag()
+
+    def raw_axes(self) -> Mapping[str, str]:
+        stack = string.ascii_uppercase[: self.depth]
+        return {name: stack + axes for name, axes in Gemm.raw_axes(self).items()}  # type: ignore[arg-type]
+
+    def _each_product(self) -> Gemm:
+        alpha = None if self.alpha is None else jnp.expand_dims(self.alpha, range(-self.depth, 0))
+        return Gemm(a=self.a, b=self.b, alpha=alpha, **_product_flags(self))
+
+    def as_gemm(self) -> Gemm:
+        rank = len(self.batch_shape)
+        joined = _joined(self._each_product(), [*range(rank, rank + self.depth)])
+        return jax.tree.map(lambda x: x.squeeze(range(rank, rank + self.depth)), joined)
+
+    def reference(self) -> Array:
+        dtype = Gemm(a=self.a, b=self.b, out_dtype=self.out_dtype).factor_dtype
+        raw = jnp.einsum(
+            "...{a},...{b}->...mn".format_map(self.raw_axes()),
+            self.a.astype(dtype),
+            self.b.astype(dtype),
+            precision=XLA_PRECISION[self.precision],
+            preferred_element_type=self.raw_dtype,
+        )
+        return self.finish(raw)
+
+    def transpose_raw(self, name: str, cotangent: Array, aval: Any) -> Array:
+        cotangent = jnp.expand_dims(cotangent, range(-2 - self.depth, -2))
+        return self._each_product().transpose_raw(name, cotangent, aval)
+
+
+def _summed_over(call: Gemm, axes: list[int], aval: Any) -> Array:
+    """Binds a call, sums it over some batch axes that keep size 1, and shards it like `aval`."""
+    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(call)])
+    if not axes or not (mesh.explicit_axes or mesh.auto_axes):
+        return _joined(call, axes).placed_like(aval).bind()
+    a, b = jax.tree.map(
+        lambda x: jnp.moveaxis(x, axes, range(-2 - len(axes), -2)), (call.a, call.b)
+    )
+    alpha = None if call.alpha is None else call.alpha.squeeze(axes)
+    stacked = StackedGemm(a=a, b=b, alpha=alpha, depth=len(axes), **_product_flags(call))
+    [like] = jax.make_jaxpr(lambda x: x.squeeze(axes))(aval).out_avals
+    return jnp.expand_dims(stacked.placed_like(like).bind(), axes)
+
+
+def _product_flags(call: Gemm | StackedGemm) -> dict[str, Any]:
+    names = "trans_a", "trans_b", "precision", "out_dtype", "backend"
+    return {name: getattr(call, name) for name in names}
+
+
+def _joined(call: Gemm, axes: list[int]) -> Gemm:
+    """Merges some batch axes into the contraction."""
+    a, b = (fold_batch(x, axes, k) for x, k in zip((call.a, call.b), call.k_axes, strict=True))  # type: ignore[arg-type]
+    return call.replace(a=a, b=b)
 
 
 def _entry_dtype(x: Matrix) -> np.dtype:

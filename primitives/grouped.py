@@ -208,17 +208,18 @@ class GroupedGemm(Grouped):
             used = used.map(lambda leaf: jnp.take_along_axis(leaf, groups, -3, mode="clip"))
         return lax.cond(scales_are_ordinary(used), kernel, GroupedGemm.reference, self)
 
-    def _bias_rows(self, bias: Array) -> Array:
+    def _bias_rows(self, bias: Array, like: Any) -> Array:
         """Gives each row its bias. As a product, the transpose of this sums in a fixed order."""
         if not self.bias_per_group:
-            return self.merge(bias[..., None, :])
-        return GroupedGemm(
+            return self.merge(conform(bias[..., None, :], like))
+        call = GroupedGemm(
             a=jnp.ones((self.sizes["m"], 1), bias.dtype),
             b=bias[..., None, :],
             group_sizes=self.group_sizes,
             out_dtype=bias.dtype,
             backend="xla" if self.backend == "xla" else "auto",
-        ).bind()
+        )
+        return call.placed_like(like).bind()
 
     def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
         wide = self.epilogue_dtype
@@ -226,10 +227,10 @@ class GroupedGemm(Grouped):
         narrow = self.out_dtype if self.out_dtype.itemsize == 2 else wide
         raw = self.without_epilogue().replace(out_dtype=narrow)
         terms = [raw.raw_tangent(name, tangents[name]) for name in "ab" if name in tangents]
-        if "bias" in tangents:
-            terms.append(self._bias_rows(tangents["bias"].astype(wide)))
         total = (self.replace(activation=None, out_dtype=wide) if self.activation else self).bind()
         sum_type = jax.typeof(total).update(dtype=wide)
+        if "bias" in tangents:
+            terms.append(self._bias_rows(tangents["bias"].astype(wide), sum_type))
         tangent = functools.reduce(operator.add, [conform(term, sum_type) for term in terms])
         if self.activation:
             total, tangent = jax.jvp(ACTIVATIONS[self.activation], (total,), (tangent,))
@@ -241,7 +242,9 @@ class GroupedGemm(Grouped):
         if "bias" in linear:
             bias = linear["bias"].update(dtype=self.epilogue_dtype)
             like = jax.typeof(cotangent).update(dtype=bias.dtype)
-            transposed = jax.linear_transpose(lambda x: conform(self._bias_rows(x), like), bias)
+            transposed = jax.linear_transpose(
+                lambda x: conform(self._bias_rows(x, like), like), bias
+            )
             (found["bias"],) = transposed(cotangent.astype(bias.dtype))
         return found
 

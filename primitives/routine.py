@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jblas.primitives.dtypes import C128, F64, is_complex
 from jblas.primitives.settings import NO_LIMITS, Limits, current_backend, current_limits
@@ -27,7 +27,6 @@ from jblas.primitives.signature import (
     Signature,
     aval_of,
     axis_sizes,
-    mesh_of,
     result_axes,
     result_sharding,
 )
@@ -55,6 +54,7 @@ class Call:
     # Read now: a `with` block inside a jitted function has closed by the time it is lowered.
     backend: str = flag(default_factory=current_backend)
     limits: Limits = flag(default_factory=current_limits)
+    out_sharding: NamedSharding | None = flag(default=None)
 
     @property
     def routine(self) -> str:
@@ -91,6 +91,13 @@ class Call:
 
     def _reference_of(self, operands: dict[str, Array]) -> Array:
         return self.replace(**operands).reference()
+
+    def placed_like(self, aval: Any) -> Self:
+        """Has the result sharded as `aval` is, if it has that shape and an explicit mesh."""
+        is_alike = (
+            aval.sharding.mesh.explicit_axes and self.with_one_batch_rank().shape == aval.shape
+        )
+        return self.replace(out_sharding=aval.sharding) if is_alike else self
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -162,7 +169,8 @@ class Form:
     def __repr__(self) -> str:
         call = self.flags
         flags = [f.name for f in dataclasses.fields(call) if f.metadata.get("static")]
-        flags = [name for name in flags if name != "limits" or call.limits != NO_LIMITS]
+        is_unset = {"limits": call.limits == NO_LIMITS, "out_sharding": call.out_sharding is None}
+        flags = [name for name in flags if not is_unset.get(name)]
         return f"({', '.join([*call.operands, *(f'{n}={getattr(call, n)}' for n in flags)])})"
 
 
@@ -183,35 +191,42 @@ def primitive(*routines: str) -> Callable[[CallType], CallType]:
             batching.fancy_primitive_batchers[p] = _batch
             ad.primitive_jvps[p] = _jvp
             ad.primitive_transposes[p] = _transpose
-            mlir.register_lowering(p, functools.partial(lower_with, cls.reference))
+            mlir.register_lowering(p, functools.partial(lower_with, _reference))
         return cls
 
     return define
 
 
-def lower_with(run: Callable[[Any], Array], ctx: Any, *values: Any, form: Form) -> Any:
-    """A lowering rule that computes the call with `run`, which sees no mesh axis in its types."""
-    out_sharding = ctx.avals_out[0].sharding
-    mesh = mesh_of(ctx.avals_in)
+def partitioned_by_xla(function: Callable[[Any], Any], argument: Any, wanted: NamedSharding) -> Any:
+    """Applies a function that sees no explicit mesh axis in its types."""
+    if not (axes := wanted.mesh.explicit_axes):
+        return function(argument)
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=wanted)(argument)
 
-    def compute(*leaves: Array) -> Array:
-        return run(form.fill(leaves))
 
-    def compute_on_mesh(*leaves: Array) -> Array:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(
-                compute, axes=mesh.explicit_axes, out_sharding=out_sharding
-            )(*leaves)
+def _reference(call: Call, wanted: NamedSharding) -> Any:
+    return partitioned_by_xla(type(call).reference, call, wanted)
+
+
+def lower_with(run: Callable[[Any, NamedSharding], Any], ctx: Any, *values: Any, form: Form) -> Any:
+    """A lowering rule that computes `run(call, the sharding of the result)`."""
+    wanted = ctx.avals_out[0].sharding
+
+    def compute(*leaves: Array) -> Any:
+        is_explicit = wanted.mesh.explicit_axes
+        with (
+            jax.sharding.use_abstract_mesh(wanted.mesh) if is_explicit else contextlib.nullcontext()
+        ):
+            return run(form.fill(leaves).replace(out_sharding=None), wanted)
 
     def unvarying(avals: Any) -> list[Any]:
         return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
 
     ctx = ctx.replace(avals_in=unvarying(ctx.avals_in), avals_out=unvarying(ctx.avals_out))
-    fun = compute_on_mesh if mesh.explicit_axes else compute
     # The call may have been made inside an `enable_x64` block that has closed by now.
     has_64_bits = any(aval.dtype in (F64, C128) for aval in (*ctx.avals_in, *ctx.avals_out))
     with jax.enable_x64(True) if has_64_bits else contextlib.nullcontext():
-        return mlir.lower_fun(fun, multiple_results=len(ctx.avals_out) > 1)(ctx, *values)
+        return mlir.lower_fun(compute, multiple_results=len(ctx.avals_out) > 1)(ctx, *values)
 
 
 def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:
@@ -263,7 +278,7 @@ def _run_eagerly(p: Primitive, *leaves: Array, form: Form) -> Array:
 def _abstract_eval(*avals: Any, form: Form) -> Any:
     call = form.fill(avals)
     axes = result_axes(call.signature(), call.sizes)
-    sharding = result_sharding(call.signature(), call.operands, axes)
+    sharding = result_sharding(call.signature(), call.operands, axes, call.out_sharding)
     results = [
         avals[0].update(shape=shape, dtype=call.out_dtype, sharding=sharding, weak_type=False)
         for shape in call.shapes

@@ -23,7 +23,7 @@ def aval_of(x: Any) -> Any:
     return x if isinstance(x, jax.core.ShapedArray) else getattr(x, "aval", None) or jax.typeof(x)
 
 
-def _named_axes(core: str, shape: tuple[int, ...]) -> list[str | int]:
+def named_axes(core: str, shape: tuple[int, ...]) -> list[str | int]:
     """Names each axis: batch axes by position, core axes by letter."""
     return [*range(len(shape) - len(core)), *core]
 
@@ -40,7 +40,7 @@ def axis_sizes(
     sizes: dict[Any, int] = {}
     owner: dict[Any, str] = {}
     for name, (core, shape) in shapes.items():
-        for axis, size in zip(_named_axes(core, shape), shape, strict=True):
+        for axis, size in zip(named_axes(core, shape), shape, strict=True):
             is_batch = isinstance(axis, int)
             if axis not in sizes or (is_batch and sizes[axis] == 1):
                 sizes[axis], owner[axis] = size, f"{name} {_describe(core, shape)}"
@@ -72,15 +72,22 @@ def mesh_of(avals: list[Any]) -> AbstractMesh:
 
 
 def result_sharding(
-    signature: Signature, operands: Mapping[str, Any], axes: list[str | int]
+    signature: Signature,
+    operands: Mapping[str, Any],
+    axes: list[str | int],
+    asked: NamedSharding | None,
 ) -> NamedSharding:
-    """Shards each result axis as the first operand that has it sharded, and a mesh axis once."""
+    """Shards each result axis as the first operand that has it sharded, and a mesh axis once.
+
+    `asked` decides the last axes, which are all but those that `vmap` has added since.
+    """
     avals = {name: aval_of(jax.tree.leaves(x)[0]) for name, x in operands.items()}
-    spec: dict[Any, Any] = {}
+    spec: dict[Any, Any] = dict(zip(axes[::-1], asked.spec[::-1], strict=False)) if asked else {}
     for name, aval in avals.items():
-        names = _named_axes(signature.operands[name], aval.shape)
+        names = named_axes(signature.operands[name], aval.shape)
         for axis, mesh_axes in zip(names, aval.sharding.spec, strict=False):
             taken = set(jax.tree.leaves(list(spec.values())))
             if mesh_axes and axis in axes and taken.isdisjoint(jax.tree.leaves(mesh_axes)):
                 spec.setdefault(axis, mesh_axes)
-    return NamedSharding(mesh_of(list(avals.values())), PartitionSpec(*map(spec.get, axes)))
+    mesh = asked.mesh if asked else mesh_of(list(avals.values()))
+    return NamedSharding(mesh, PartitionSpec(*map(spec.get, axes)))

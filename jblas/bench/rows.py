@@ -11,6 +11,7 @@ from jblas.bench.matmul_rows import matmul_rows
 from jblas.bench.mx_rows import mx_rows
 from jblas.bench.row import Row
 from jblas.bench.training_rows import training_rows
+from jblas.bench.sharded_rows import sharded_rows
 from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
 
 
@@ -32,6 +33,7 @@ def benchmark_rows(platform: str) -> list[Row]:
         + expert_rows(platform)
         + blas_rows()
         + handle_rows()
+        + sharded_rows()
         + _cpu_sweep()
         + blas_sweep()
     )

@@ -1,6 +1,7 @@
 """`MXArray`."""
 
 import functools
+import json
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jblas
-from jblas.mx.placement import on_any_mesh
-from jblas.primitives.mx.formats import MXFormat
+from jblas.mx.placement import as_sharding, check_whole_blocks, leaf_sharding, on_any_mesh
+from jblas.primitives.mx.formats import FORMATS, MXFormat
 from jblas.primitives.mx.storage import BlockScaled
 
 
@@ -61,6 +62,23 @@ class MXArray:
     @property
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._storage))
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return self.storage.data.sharding
+
+    def to_device(self, device: Any) -> "MXArray":
+        """Returns this array on a device, or with a sharding or a spec of the current mesh.
+
+        Each shard must hold whole blocks.
+        """
+        if (sharding := as_sharding("MXArray.to_device", device)) is None:
+            return self
+        try:
+            check_whole_blocks(sharding, self.shape, self.axis, self._storage.format.block)
+        except ValueError as error:
+            raise ValueError(f"MXArray.to_device: {self} cannot be placed: {error}") from None
+        return jax.tree.map(lambda x: jax.device_put(x, leaf_sharding(sharding, x.shape)), self)
 
     @property
     def codes(self) -> Array:
@@ -127,6 +145,19 @@ class MXArray:
     def tree_unflatten(cls, static: Any, leaves: Any) -> "MXArray":
         data, stored_scales, *rest = leaves
         return cls(BlockScaled(data, stored_scales, *static, *rest))
+
+
+def _from_json(text: bytes) -> tuple[MXFormat, int]:
+    name, padding = json.loads(text)
+    return FORMATS[name], padding
+
+
+jax.export.register_pytree_node_serialization(
+    MXArray,
+    serialized_name="jblas.mx.MXArray",
+    serialize_auxdata=lambda static: json.dumps([static[0].name, static[1]]).encode(),
+    deserialize_auxdata=_from_json,
+)
 
 
 def _leaf_names(fmt: MXFormat) -> tuple[str, ...]:

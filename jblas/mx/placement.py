@@ -1,11 +1,43 @@
-"""Lets conversions to and from MX take explicitly sharded arrays."""
+"""How the leaves of an MX array are placed on devices."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+
+def as_sharding(function: str, place: Any) -> Sharding | None:
+    if isinstance(place, PartitionSpec):
+        if (mesh := jax.sharding.get_mesh()).empty:
+            raise ValueError(f"{function}: {place} needs a mesh; call jax.set_mesh first")
+        return NamedSharding(mesh, place)
+    if isinstance(place, jax.Device):
+        return jax.sharding.make_single_device_sharding(place)
+    if place is not None and not isinstance(place, Sharding):
+        raise TypeError(
+            f"{function}: device must be a device, a sharding, a PartitionSpec or None, "
+            f"got {place!r}"
+        )
+    return place
+
+
+def check_whole_blocks(sharding: Sharding, shape: tuple[int, ...], axis: int, block: int) -> None:
+    length = sharding.shard_shape(shape)[axis]
+    if length != shape[axis] and length % block:
+        raise ValueError(
+            f"its shards would have {length} entries along axis {axis}, "
+            f"which splits its blocks of {block}"
+        )
+
+
+def leaf_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """A tensor scale has size 1 along the block axis, where every shard needs it."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = [None if size == 1 else axes for size, axes in zip(shape, sharding.spec, strict=False)]
+    return sharding.update(spec=PartitionSpec(*spec))
 
 
 def on_any_mesh(convert: Callable[..., Any], *args: Any) -> Any:
@@ -30,12 +62,8 @@ def on_any_mesh(convert: Callable[..., Any], *args: Any) -> Any:
             for i, mesh_axes in enumerate(sharding.spec)
         ]
 
-        def placed(leaf: Any) -> NamedSharding:
-            # Tensor scales have size 1 along the block axis.
-            own = [None if size == 1 else axes for size, axes in zip(leaf.shape, spec, strict=True)]
-            return NamedSharding(mesh, PartitionSpec(*own))
-
-        shardings = jax.tree.map(placed, results)
+        whole = NamedSharding(mesh, PartitionSpec(*spec))
+        shardings = jax.tree.map(lambda leaf: leaf_sharding(whole, leaf.shape), results)
         return jax.sharding.auto_axes(convert, axes=mesh.explicit_axes, out_sharding=shardings)(
             *args
         )

@@ -22,14 +22,18 @@ from jblas.mx.hadamard import rotate
 from jblas.mx.recipe import Recipe
 from jblas.primitives.dtypes import F32
 from jblas.primitives.gemm import Gemm
+from jblas.primitives.mx.formats import BLOCK
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.routine import Call, conform, flag, fold_batch, primitive
 from jblas.primitives.settings import use_backend
 from jblas.primitives.signature import Signature
 
 
-def quantized_product(call: Gemm, recipe: Recipe, key: Array | None) -> Array:
-    """Returns the plain product `call`, with its dense operands quantised as `recipe` says."""
+def quantized_product(call: Gemm, recipe: Recipe, key: Array | None, like: Any = None) -> Array:
+    """Returns the plain product `call`, with its dense operands quantised as `recipe` says.
+
+    `like` is a type whose sharding the result should have.
+    """
     if recipe.stochastic is None:
         recipe = dataclasses.replace(recipe, stochastic=key is not None and recipe.grad is not None)
     seed = None
@@ -37,7 +41,7 @@ def quantized_product(call: Gemm, recipe: Recipe, key: Array | None) -> Array:
         seed = jax.random.bits(key, (2,), jnp.uint32)
     left = _quantized(call.a, call.k_axes[0], recipe.lhs, recipe)
     right = _quantized(call.b, call.k_axes[1], recipe.rhs, recipe)
-    return _multiply(left, right, recipe, seed, call.out_dtype, call.precision)
+    return _multiply(left, right, recipe, seed, call.out_dtype, call.precision, like)
 
 
 class _Factor(NamedTuple):
@@ -63,6 +67,7 @@ def _multiply(
     seed: Array | None,
     out_dtype: np.dtype,
     precision: str,
+    like: Any,
 ) -> Array:
     shared: dict[str, Any] = {
         "a": left.value,
@@ -71,8 +76,9 @@ def _multiply(
         "precision": precision,
     }
     trans_a, trans_b = "N" if left.k_axis == -1 else "T", "N" if right.k_axis == -2 else "T"
+    product = Gemm(trans_a=trans_a, trans_b=trans_b, **shared)
     return StraightThrough(
-        result=Gemm(trans_a=trans_a, trans_b=trans_b, **shared).bind(),
+        result=(product if like is None else product.placed_like(like)).bind(),
         a_source=left.source,
         b_source=right.source,
         seed=seed,
@@ -122,7 +128,7 @@ class StraightThrough(Call):
             tangent = tangents.get(name if factor.source is None else f"{name}_source")
             if tangent is not None:
                 left, right = (self.factors | {name: _Factor(tangent, factor.k_axis)}).values()
-                term = self._multiply(left, right, self.seed, self.out_dtype)
+                term = self._multiply(left, right, self.seed, jax.typeof(out))
                 terms.append(conform(term, jax.typeof(out)))
         return out, functools.reduce(operator.add, terms)
 
@@ -139,13 +145,11 @@ class StraightThrough(Call):
             else:
                 pair, seed = self._quantized_afresh(gradient, other, name, aval.shape)
         left, right = pair if own.k_axis == -1 else pair[::-1]
-        return {name: self._multiply(left, right, seed, aval.dtype)}
+        return {name: self._multiply(left, right, seed, aval)}
 
-    def _multiply(
-        self, left: _Factor, right: _Factor, seed: Array | None, dtype: np.dtype
-    ) -> Array:
+    def _multiply(self, left: _Factor, right: _Factor, seed: Array | None, like: Any) -> Array:
         with use_backend(self.backend):
-            return _multiply(left, right, self.recipe, seed, dtype, self.precision)
+            return _multiply(left, right, self.recipe, seed, like.dtype, self.precision, like)
 
     def _quantized_afresh(
         self, gradient: _Factor, other: _Factor, name: str, shape: tuple[int, ...]
@@ -160,6 +164,8 @@ class StraightThrough(Call):
         operands: list[Any] = [factor.value for factor in pair]
         k_axes = [factor.k_axis for factor in pair]
 
+        if not is_frozen:
+            operands = [*map(_in_whole_blocks, operands, k_axes)]
         keys: list[Array | None] = [None, None]
         next_seed = None
         if recipe.stochastic or recipe.hadamard:
@@ -180,6 +186,15 @@ class StraightThrough(Call):
             return jnp.zeros(2, jnp.uint32)
         # Layer libraries pass their products no key, yet the noise must change with each step.
         return jnp.stack([_checksum(x) for x in operands])
+
+
+def _in_whole_blocks(x: Array, axis: int) -> Array:
+    """Pads a symbolic number of tokens with zeros, since a short block's length must be known."""
+    if isinstance(length := x.shape[axis], int):
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, (length + BLOCK - 1) // BLOCK * BLOCK - length
+    return jnp.pad(x, widths)
 
 
 def _key(seed: Array) -> Array:

@@ -161,7 +161,12 @@ Matrix = Array | BlockScaled
 
 def split_blocks(x: Array, axis: int, block: int) -> tuple[Array, int]:
     """Returns `x` with `axis` zero-padded and split into (blocks, `block`), and the padding."""
-    padding = int(-x.shape[axis] % block)
+    padding = -x.shape[axis] % block
+    if jax.export.is_symbolic_dim(padding):
+        raise ValueError(
+            f"the length of an MX array's last block must be known, but its blocks run along an "
+            f"axis of size {x.shape[axis]}; declare that as a multiple, such as '{block} * k'"
+        )
     return _split_axis(_resize(x, axis, padding), axis, block), padding
 
 

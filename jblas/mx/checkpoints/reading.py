@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jblas.mx.array import MXArray
 from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, to_mx_array
+from jblas.mx.placement import as_sharding, check_whole_blocks, leaf_sharding
 from jblas.mx.selection import Selection, select
 
 # A device, a sharding, a `PartitionSpec` or None.
@@ -80,27 +81,13 @@ def _read(name: str, entry: Entry, device: Any) -> Any:
         stored = entry.open()
         if isinstance(stored, Blocks):
             stored.check()
-    sharding = _sharding(device(name, stored.shape) if callable(device) else device)
+    sharding = as_sharding("mx.load", device(name, stored.shape) if callable(device) else device)
     with blaming(entry.path, name):
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(stored.shape):
             raise ValueError(f"{sharding.spec} has more axes than its shape, {stored.shape}")
         place: Any = _place_blocks if isinstance(stored, Blocks) else _place_dense
         # Waiting keeps the copies of just one tensor in memory.
         return jax.block_until_ready(place(stored, sharding))
-
-
-def _sharding(place: Place) -> Sharding | None:
-    if isinstance(place, PartitionSpec):
-        if (mesh := jax.sharding.get_mesh()).empty:
-            raise ValueError(f"mx.load: {place} needs a mesh; call jax.set_mesh first")
-        return NamedSharding(mesh, place)
-    if isinstance(place, jax.Device):
-        return jax.sharding.make_single_device_sharding(place)
-    if place is not None and not isinstance(place, Sharding):
-        raise TypeError(
-            f"mx.load: device must be a device, a sharding, a PartitionSpec or None, got {place!r}"
-        )
-    return place
 
 
 def _copy(mapped: np.ndarray) -> np.ndarray:
@@ -119,12 +106,7 @@ def _place_dense(x: np.ndarray, sharding: Sharding | None) -> Array | np.ndarray
 def _place_blocks(blocks: Blocks, sharding: Sharding | None) -> MXArray:
     if sharding is None:
         return to_mx_array(jax.tree.map(_copy, blocks))
-    length, block = sharding.shard_shape(blocks.shape)[blocks.axis], blocks.format.block
-    if length != blocks.shape[blocks.axis] and length % block:
-        raise ValueError(
-            f"its shards would have {length} entries along axis {blocks.axis}, "
-            f"which splits its blocks of {block}"
-        )
+    check_whole_blocks(sharding, blocks.shape, blocks.axis, blocks.format.block)
     indices = sharding.addressable_devices_indices_map(blocks.shape)
     # All shards are repacked on one device, so that the repacking is compiled once.
     workbench, shards, previous = next(iter(indices), None), [], None
@@ -136,17 +118,9 @@ def _place_blocks(blocks: Blocks, sharding: Sharding | None) -> MXArray:
             shards.append(jax.block_until_ready(jax.device_put(shard, device)))
 
         def assemble(whole: Any, *leaves: Array) -> Array:
-            own = _leaf_sharding(sharding, whole.shape)
+            own = leaf_sharding(sharding, whole.shape)
             return jax.make_array_from_single_device_arrays(
                 whole.shape, own, list(leaves), dtype=whole.dtype
             )
 
         return jax.tree.map(assemble, jax.eval_shape(to_mx_array, blocks), *shards)
-
-
-def _leaf_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
-    """A tensor scale has size 1 along the block axis, where every shard needs it."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
-    spec = [None if size == 1 else axes for size, axes in zip(shape, sharding.spec, strict=False)]
-    return sharding.update(spec=PartitionSpec(*spec))

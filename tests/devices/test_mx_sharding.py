@@ -56,3 +56,13 @@ def test_each_device_quantizes_its_own_shard():
     assert_array_equal(
         np.asarray(w.codes)[64:], mx.quantize(X[64:], "mxfp4", key=jax.random.key(0)).codes
     )
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_an_array_is_placed_like_its_matrix(format):
+    w, mesh = mx.quantize(X, format), jax.make_mesh((2, 4), ("x", "y"))
+    placed = w.to_device(sharding := NamedSharding(mesh, P("x", "y")))
+    assert placed.sharding == placed.scales.sharding == sharding
+    assert_array_equal(mx.dequantize(placed), mx.dequantize(w))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="splits its blocks"):
+        mx.quantize(X[:, :96], format).to_device(P(None, "y"))

@@ -117,7 +117,7 @@ def test_shard_map_notices_a_missing_psum():
         mapped(jblas.gemm)
 
 
-def test_a_named_backend_refuses_a_program_on_several_devices():
+def test_a_named_backend_refuses_automatic_sharding():
     x, w = placed(mesh_of("automatic"), (X, W), (P("x"), P()))
     with jblas.use_backend("native"), pytest.raises(NotImplementedError, match="several devices"):
         jblas.gemm(x, w)
