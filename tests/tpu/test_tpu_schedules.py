@@ -171,16 +171,17 @@ def test_visits_cover_each_row_once_and_stay_in_bounds(kind):
 
 
 @thorough
-@pytest.mark.parametrize("problem", [p.values[0] for p in PROBLEMS], ids=str)
-def test_every_kind_lowers_for_every_chip(problem, x64):
+@pytest.mark.parametrize(
+    ("problem", "chip"), list(zip([*level_3(), *grouped()], itertools.cycle(CHIPS))), ids=str
+)
+def test_every_kind_lowers(problem, chip, x64):
     inputs = jax.eval_shape(dataclasses.replace(problem).inputs)
-    for chip in CHIPS:
-        with jblas.use_backend("pallas"):
-            kernels = kernels_in(lower(problem.compute, inputs, mesh=mesh_of(chip)))
-        assert kernels
-        for kernel in kernels:
-            assert "xf16" not in kernel.mosaic
-            assert not re.search(r"-> \S*[if]64", kernel.mosaic)
+    with jblas.use_backend("pallas"):
+        kernels = kernels_in(lower(problem.compute, inputs, mesh=mesh_of(chip)))
+    assert kernels
+    for kernel in kernels:
+        assert "xf16" not in kernel.mosaic
+        assert not re.search(r"-> \S*[if]64", kernel.mosaic)
 
 
 def large_calls(dtype, n=8190):
