@@ -16,7 +16,7 @@ from jblas.primitives.routine import Call
 
 
 def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
-    """Returns `alpha * x + y`. Where `alpha` is 0, `x` is not read."""
+    """Returns `alpha * x + y` for vectors `[..., n]`. Where `alpha` is 0, `x` is not read."""
     return dispatch("axpy", _axpy, scalars={"alpha": alpha}, x=x, y=y)
 
 
@@ -25,7 +25,7 @@ def _axpy(dtype: np.dtype, alpha: Array, x: Array, y: Array) -> Array:
 
 
 def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
-    """Returns `alpha * x`. As in BLAS, 0 times NaN or Inf is NaN."""
+    """Returns `alpha * x` for a vector `[..., n]`. As in BLAS, 0 times NaN or Inf is NaN."""
     return dispatch("scal", _scal, scalars={"alpha": alpha}, x=x)
 
 
@@ -34,22 +34,22 @@ def _scal(dtype: np.dtype, alpha: Array, x: Array) -> Array:
 
 
 def copy(x: ArrayLike) -> Array:
-    """Returns a copy of `x`."""
+    """Returns a copy of the vector `x`, of shape `[..., n]`."""
     return dispatch("copy", _bind, (Copy,), x=x)
 
 
 def swap(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-    """Returns `(y, x)`."""
+    """Returns `(y, x)` for vectors `[..., n]`."""
     return dispatch("swap", _two_vectors, (Swap,), x=x, y=y)
 
 
 def dot(x: ArrayLike, y: ArrayLike) -> Array:
-    """Returns `sum(x * y)`."""
+    """Returns `sum(x * y)`, of shape `[...]`, for vectors `[..., n]`."""
     return dispatch("dot", _dot, (False,), x=x, y=y)
 
 
 def dotc(x: ArrayLike, y: ArrayLike) -> Array:
-    """Returns `sum(conj(x) * y)`."""
+    """Returns `sum(conj(x) * y)`, of shape `[...]`, for vectors `[..., n]`."""
     return dispatch("dotc", _dot, (True,), x=x, y=y)
 
 
@@ -58,12 +58,15 @@ def _dot(dtype: np.dtype, conjugates: bool, x: Array, y: Array) -> Array:
 
 
 def nrm2(x: ArrayLike) -> Array:
-    """Returns `sqrt(sum(|x|^2))`, never overflowing on the way. Its gradient at 0 is 0."""
+    """Returns `sqrt(sum(|x|^2))`, of shape `[...]`, for a vector `[..., n]`.
+
+    It never overflows on the way. Its gradient at 0 is 0.
+    """
     return dispatch("nrm2", _size, (Nrm2,), x=x)
 
 
 def asum(x: ArrayLike) -> Array:
-    """Returns `sum(|re(x)| + |im(x)|)`."""
+    """Returns `sum(|re(x)| + |im(x)|)`, of shape `[...]`, for a vector `[..., n]`."""
     return dispatch("asum", _size, (Asum,), x=x)
 
 
@@ -72,12 +75,18 @@ def _size(dtype: np.dtype, routine: type[Call], x: Array) -> Array:
 
 
 def iamax(x: ArrayLike) -> Array:
-    """Returns the index, from 0, of the first NaN, or else of the first greatest `|re| + |im|`."""
+    """Returns the index, from 0, of the first NaN, or else of the first greatest `|re| + |im|`.
+
+    `x` is `[..., n]` with n > 0, and the result int32 `[...]`.
+    """
     return dispatch("iamax", _extremum, (True,), x=x)
 
 
 def iamin(x: ArrayLike) -> Array:
-    """Returns the index, from 0, of the first NaN, or else of the first least `|re| + |im|`."""
+    """Returns the index, from 0, of the first NaN, or else of the first least `|re| + |im|`.
+
+    `x` is `[..., n]` with n > 0, and the result int32 `[...]`.
+    """
     return dispatch("iamin", _extremum, (False,), x=x)
 
 
@@ -90,7 +99,7 @@ def _extremum(_: np.dtype, greatest: bool, x: Array) -> Array:
 
 
 def rot(x: ArrayLike, y: ArrayLike, c: ArrayLike, s: ArrayLike) -> tuple[Array, Array]:
-    """Returns `(c * x + s * y, c * y - conj(s) * x)` for scalars `c` and `s`."""
+    """Returns `(c * x + s * y, c * y - conj(s) * x)` for vectors `[..., n]` and scalars `[...]`."""
     return dispatch("rot", _two_vectors, (Rot,), scalars={"c": c, "s": s}, x=x, y=y)
 
 
@@ -113,6 +122,7 @@ def rotg(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, Array, Array]:
 
     For real input, `r` has the sign of the larger one, and `z` encodes the rotation as in BLAS.
     For complex input, `r` has the phase of `a`, `c` is real and `z` is `b`.
+    All have shape `[...]`.
     """
     return dispatch("rotg", _rotg, a=_as_float(a), b=_as_float(b))
 
@@ -128,7 +138,7 @@ def rotmg(
     """Returns `(d1, d2, x1, param)`: the `rotm` that zeroes the second of the real scalars
     `(sqrt(d1) * x1, sqrt(d2) * y1)`, with the new weights and first entry.
 
-    Entries of `param` that its flag implies are 0.
+    Scalars are `[...]` and `param` is `[..., 5]`. The entries that its flag implies are 0.
     """
     named = {"d1": d1, "d2": d2, "x1": x1, "y1": y1}
     return dispatch("rotmg", _rotmg, **{name: _as_float(x) for name, x in named.items()})
