@@ -9,6 +9,7 @@ from jblas.bench.expert_rows import expert_rows
 from jblas.bench.handle_rows import handle_rows
 from jblas.bench.matmul_rows import matmul_rows
 from jblas.bench.mx_rows import mx_rows
+from jblas.bench.program_rows import program_rows
 from jblas.bench.row import Row
 from jblas.bench.training_rows import training_rows
 from jblas.bench.sharded_rows import sharded_rows
@@ -90,11 +91,9 @@ def _cpu_rows() -> list[Row]:
     return [
         *rows,
         *_decoding_rows({DENSE: 2.5}),
+        *program_rows(),
         *training_rows(),
         Row("tiny eager call", w.tiny_eager_call, {JAX: 1 / 3}),
-        Row("training step 64 x 256", partial(w.training_step, 64, 256), {JAX: 0.95}),
-        Row("training step 250 x 600", partial(w.training_step, 250, 600), {JAX: 0.95}),
-        Row("training step 1024 x 1536", partial(w.training_step, 1024, 1536), {JAX: 0.95}),
     ]
 
 
