@@ -55,7 +55,7 @@ from jblas.level2 import (
     trsv,
 )
 from jblas.level3 import hemm, her2k, herk, herkx, symm, syr2k, syrk, syrkx, trmm, trsm
-from jblas.lowering.choice import register_lowerings as _register_lowerings
+from jblas.lowering.rules import register_lowerings as _register_lowerings
 from jblas.matmul import dots_saveable, epilogue, gemm
 from jblas.primitives.settings import use_backend
 from jblas.subscripts import einsum

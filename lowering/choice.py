@@ -1,4 +1,4 @@
-"""Chooses a kernel for each call while it is lowered."""
+"""Chooses the kernel for a call on one device."""
 
 import contextlib
 import contextvars
@@ -10,21 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.interpreters import mlir
-from jax.sharding import NamedSharding
 
 from jblas.lowering import tuning
-from jblas.lowering.batches import fold_batch
 from jblas.lowering.kernel import Kernel, Target
 from jblas.lowering.limits import outside_limits
-from jblas.lowering.sharding.per_device import on_each_device
-from jblas.primitives.gemm import StackedGemm
 from jblas.primitives.mx.storage import BlockScaled
-from jblas.primitives.routine import PRIMITIVES, Call, Form, lower_with, partitioned_by_xla
-from jblas.primitives.settings import within
-from jblas.primitives.signature import mesh_of
+from jblas.primitives.routine import Call
 
 REFERENCE = "xla"
 
@@ -97,7 +88,7 @@ def candidates(family: str, platform: str, backend: str) -> list[Kernel] | str:
     return families.get(family) or "it has no kernel for this routine"
 
 
-def _choose(
+def choose(
     call: Call, target: Target, obstacle: str | None
 ) -> tuple[Kernel | None, dict[str, str]]:
     """Returns the kernel, or None for the reference, and the reasons of those passed over."""
@@ -147,41 +138,6 @@ def _winners(call: Call, target: Target) -> tuple[str, ...] | str:
     return winners or "in the tuning table, no kernel is both right and faster than XLA for it"
 
 
-def _has_static_shapes(ctx: Any) -> bool:
-    return all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
-
-
-def _can_split(ctx: Any) -> bool:
-    """Whether the types tell what each of several devices holds."""
-    avals = [*ctx.avals_out, *ctx.avals_in]
-    mesh, specs = mesh_of(avals), [aval.sharding.spec for aval in avals]
-    return (
-        bool(mesh.explicit_axes)
-        and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
-        and not any(spec.unreduced or spec.reduced for spec in specs)
-        and _has_static_shapes(ctx)
-        and all(aval.size for aval in ctx.avals_in)
-    )
-
-
-def _obstacle(ctx: Any, backend: str) -> str | None:
-    """Returns why no kernel applies to this lowering, whatever the routine."""
-    if not _has_static_shapes(ctx):
-        return "kernels need static shapes"
-    if backend == "auto" and ctx.module_context.lowering_parameters.for_export:
-        return "an exported program must run without jblas"
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        devices = 1
-        for axis, size in context.mesh.shape.items():
-            devices *= 1 if axis in context.manual_axes else size
-    else:
-        devices = context.num_devices
-    if devices > 1:
-        return "on several devices, kernels need explicit sharding or shard_map"
-    return None
-
-
 def default_target() -> Target:
     """The device on which JAX computes unless it is told otherwise."""
     return target_of(jax.local_devices()[0])
@@ -196,15 +152,6 @@ def target_of(device: Any) -> Target:
 def kernel_backend(platform: str) -> str:
     """The backend whose kernels run on a platform's own hardware."""
     return "native" if (platform, "native") in _KERNEL_MODULES else "pallas"
-
-
-def _target(ctx: Any, platform: str) -> Target:
-    device = (
-        mesh_of(ctx.avals_in).abstract_device or jax.sharding.get_abstract_mesh().abstract_device
-    )
-    if device is None and default_target().platform == platform:
-        return default_target()
-    return Target(platform, device and device.device_kind)
 
 
 def _describe(call: Call) -> str:
@@ -223,45 +170,8 @@ def _describe(call: Call) -> str:
     return f"{call.routine}({', '.join(operands + flags)})"
 
 
-def _record(call: Call, platform: str, kernel: Kernel | None, declined: dict[str, str]) -> None:
+def record(call: Call, platform: str, kernel: Kernel | None, declined: dict[str, str]) -> None:
     if (choices := _recorder.get()) is not None:
         choices.append(
             Choice(_describe(call), platform, kernel.name if kernel else REFERENCE, declined)
         )
-
-
-def _lower(platform: str, ctx: Any, *values: Any, form: Form) -> Any:
-    def run(call: Call) -> Array:
-        if call.family is None or any(size == 0 for size in call.sizes.values()):
-            reason = (
-                "the work is empty" if call.family else "XLA fuses such work with its neighbours"
-            )
-            _record(call, platform, None, {"kernels": reason})
-            return call.reference()
-        obstacle, target = _obstacle(ctx, call.backend), _target(ctx, platform)
-        folded = call if obstacle else fold_batch(call)
-        kernel, declined = _choose(folded, target, obstacle)
-        _record(call, platform, kernel, declined)
-        if kernel is None:
-            return call.reference()
-        # A kernel may bind other calls, which choose their own kernels.
-        limits = call.limits._replace(kernel=None)
-        with within(limits):
-            result = kernel.run(folded.replace(limits=limits), target)
-        return result if call.multiple_results else jnp.reshape(result, call.shape)
-
-    def run_on_mesh(call: Call, wanted: NamedSharding) -> Any:
-        if call.family and _can_split(ctx):
-            return on_each_device(call, wanted)
-        if isinstance(call, StackedGemm) and _obstacle(ctx, call.backend) is None:
-            return partitioned_by_xla(lambda call: call.as_gemm().bind(), call, wanted)
-        return partitioned_by_xla(run, call, wanted)
-
-    return lower_with(run_on_mesh, ctx, *values, form=form)
-
-
-def register_lowerings() -> None:
-    """Replaces the reference lowering of each primitive with one that chooses."""
-    for platform in ("cpu", "cuda", "rocm", "tpu"):
-        for primitive in PRIMITIVES.values():
-            mlir.register_lowering(primitive, functools.partial(_lower, platform), platform)
