@@ -104,7 +104,7 @@ def epilogue(
 def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that saves JAX's dots, and jblas's products, solves and sums."""
     if isinstance(form := params.get("form"), Form):
-        return form.flags.family not in (None, "repack")
+        return form.flags.family not in (None, "map", "repack")
     return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 

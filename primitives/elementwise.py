@@ -15,9 +15,14 @@ from jblas.primitives.signature import Signature
 from jblas.primitives.structure import FULL, PACKED, TRIANGULAR, Structure, pack, packed_order
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Elementwise(Call):
+    family = "map"
+
+
 @primitive("scal", "dgmm")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scale(Call):
+class Scale(Elementwise):
     """Multiplies by one factor, or on a `side` by a diagonal matrix. 0 times NaN is NaN here."""
 
     factors: Array
@@ -44,7 +49,7 @@ class Scale(Call):
 
 @primitive("copy")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Copy(Call):
+class Copy(Elementwise):
     x: Array
 
     def signature(self) -> Signature:
@@ -60,7 +65,7 @@ def stack(results: list[Array], axis: int, like: Call) -> Array:
 
 @primitive("swap")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Swap(Call):
+class Swap(Elementwise):
     x: Array
     y: Array
 

@@ -189,6 +189,8 @@ class WithEpilogue(Call):
 @primitive("epilogue", "axpy", "geam")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Epilogue(WithEpilogue):
+    family = "map"
+
     raw: Array
     name: str = flag(default="epilogue")
     axes: str = flag(default="mn")

@@ -248,8 +248,9 @@ class Update(Structured):
     @property
     def family(self) -> str | None:
         storage = self.structure.storage
-        is_elementwise = storage == BAND or (storage == FULL and self.layout == "n")
-        return None if is_elementwise else "update"
+        if storage == BAND:
+            return None
+        return "map" if storage == FULL and self.layout == "n" else "update"
 
     def raw_axes(self) -> Mapping[str, str]:
         return {"x": self.vector_axes("m"), "y": self.vector_axes("n")}
@@ -321,12 +322,12 @@ class Update(Structured):
         if structure.kind == HERMITIAN and is_complex(updated.dtype):
             updated = structure.with_real_diagonal(updated)
             if kept is not None:
-                updated = jnp.where(self._returns_at_once(), kept, updated)
+                updated = jnp.where(self.returns_at_once(), kept, updated)
         if structure.storage == FULL and structure.uplo:
             return structure.triangle(updated, 0 if kept is None else kept)
         return updated
 
-    def _returns_at_once(self) -> Array:
+    def returns_at_once(self) -> Array:
         """Where BLAS leaves `c` alone, and so keeps the imaginary part of its diagonal."""
         alpha, beta = (
             jnp.ones((), self.out_dtype) if x is None or isinstance(x, jax.core.ShapedArray) else x

@@ -1,7 +1,8 @@
 """Routines that reduce vectors to numbers."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,14 +47,20 @@ class Dot(Reduction):
 
     def reference(self) -> Array:
         x, y = (v.astype(compute_dtype(self.out_dtype)) for v in (self.x, self.y))
-        return ((jnp.conj(x) if self.conjugates else x) * y).sum(-1).astype(self.out_dtype)
+        return self.terms(x, y).sum(-1).astype(self.out_dtype)
+
+    def terms(self, x: Array, y: Array) -> Array:
+        return (jnp.conj(x) if self.conjugates else x) * y
 
 
 @primitive("asum")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Asum(Reduction):
     def reference(self) -> Array:
-        return jnp.sum(sum(map(jnp.abs, self.parts(self.x))), -1).astype(self.out_dtype)
+        return self.terms(self.x).sum(-1).astype(self.out_dtype)
+
+    def terms(self, x: Array) -> Array:
+        return functools.reduce(jnp.add, map(jnp.abs, self.parts(x)))
 
     def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
         return self.bind(), self._tangent([jnp.sign(p) for p in self.parts(self.x)], tangents["x"])
@@ -63,11 +70,19 @@ class Asum(Reduction):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Nrm2(Reduction):
     def reference(self) -> Array:
-        parts = self.parts(self.x)
-        largest = jnp.stack([jnp.abs(part).max(-1, initial=0) for part in parts]).max(0)
-        scale = norm_scale(largest)
-        squares = sum(jnp.square(part * scale[..., None]) for part in parts)
-        return (jnp.sqrt(jnp.sum(squares, -1)) / scale).astype(self.out_dtype)
+        def reduce(function: Callable[..., Array], x: Array) -> Array:
+            return function(x, -1, initial=0)
+
+        return self.norms(self.x, reduce, lambda x: x[..., None]).astype(self.out_dtype)
+
+    def norms(
+        self, x: Array, reduce: Callable[..., Array], spread: Callable[[Array], Array]
+    ) -> Array:
+        """`reduce(jnp.sum, x)` sums each vector, and `spread` repeats a number along each."""
+        parts = self.parts(x)
+        scale = norm_scale(reduce(jnp.max, functools.reduce(jnp.maximum, map(jnp.abs, parts))))
+        squares = [jnp.square(part * spread(scale)) for part in parts]
+        return jnp.sqrt(reduce(jnp.sum, functools.reduce(jnp.add, squares))) / scale
 
     def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
         norm = self.replace(out_dtype=compute_dtype(self.out_dtype)).bind()
@@ -97,14 +112,14 @@ class Extremum(Reduction):
         return "iamax" if self.greatest else "iamin"
 
     def reference(self) -> Array:
-        return lax.argmax(self.keys(), self.x.ndim - 1, self.out_dtype)
+        return lax.argmax(self.keys(self.x), self.x.ndim - 1, self.out_dtype)
 
-    def keys(self) -> Array:
+    def keys(self, x: Array) -> Array:
         """Integers of which the first greatest marks the answer. They tell subnormals apart."""
-        if self.x.dtype.itemsize == 2:
-            size = self.x
+        if x.dtype.itemsize == 2:
+            size = x
         else:
-            parts = self.parts(self.x)
+            parts = self.parts(x)
             size = parts[0] if len(parts) == 1 else complex_size(*parts)
         return size_key(size, self.greatest)
 

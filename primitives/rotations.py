@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.primitives.dtypes import compute_dtype, is_complex
-from jblas.primitives.elementwise import stack
+from jblas.primitives.elementwise import Elementwise, stack
 from jblas.primitives.routine import Call, primitive
 from jblas.primitives.signature import Signature
 
@@ -27,7 +27,7 @@ class _Rotation(Call):
 
 @primitive("rot")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rot(_Rotation):
+class Rot(Elementwise, _Rotation):
     x: Array
     y: Array
     c: Array
@@ -41,13 +41,16 @@ class Rot(_Rotation):
 
     def reference(self) -> Array:
         x, y, c, s = self.widened()
-        c, s = c[..., None], s[..., None]
-        return stack([c * x + s * y, c * y - jnp.conj(s) * x], -2, self)
+        return stack(rotate(x, y, c[..., None], s[..., None]), -2, self)
+
+
+def rotate(x: Array, y: Array, c: Array, s: Array) -> list[Array]:
+    return [c * x + s * y, c * y - jnp.conj(s) * x]
 
 
 @primitive("rotm")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rotm(_Rotation):
+class Rotm(Elementwise, _Rotation):
     x: Array
     y: Array
     param: Array
@@ -60,12 +63,16 @@ class Rotm(_Rotation):
 
     def reference(self) -> Array:
         x, y, param = self.widened()
-        form, h11, h21, h12, h22 = jnp.split(param, 5, -1)
-        is_identity = form == -2
-        h11, h22 = (jnp.where(is_identity | (form == 0), 1, h) for h in (h11, h22))
-        h12, h21 = (jnp.where(is_identity | (form > 0), one, h) for one, h in ((1, h12), (-1, h21)))
-        rotated = [(x, h11 * x + h12 * y), (y, h21 * x + h22 * y)]
-        return stack([jnp.where(is_identity, old, new) for old, new in rotated], -2, self)
+        return stack(rotate_modified(x, y, *jnp.split(param, 5, -1)), -2, self)
+
+
+def rotate_modified(x: Array, y: Array, *param: Array) -> list[Array]:
+    form, h11, h21, h12, h22 = param
+    is_identity = form == -2
+    h11, h22 = (jnp.where(is_identity | (form == 0), 1, h) for h in (h11, h22))
+    h12, h21 = (jnp.where(is_identity | (form > 0), one, h) for one, h in ((1, h12), (-1, h21)))
+    rotated = [(x, h11 * x + h12 * y), (y, h21 * x + h22 * y)]
+    return [jnp.where(is_identity, old, new) for old, new in rotated]
 
 
 def _or_one(is_used: Array, x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ class Structure:
             is_diagonal = (jnp.arange(stored.shape[-2]) == self.bands[1])[:, None]
         else:
             n = packed_order(stored.shape[-1])
-            places = _packed_places(jnp.arange(n), jnp.arange(n), n, self.uplo)
+            places = packed_places(jnp.arange(n), jnp.arange(n), n, self.uplo)
             is_diagonal = jnp.zeros(stored.shape[-1], bool).at[places].set(True)
         return jnp.where(_lifted(is_diagonal, stored), change(stored), stored)
 
@@ -94,6 +94,14 @@ class Structure:
         if self.unit:
             return self.on_diagonal(stored, lambda _: 1)
         return self.with_real_diagonal(stored)
+
+    def true_where(self, is_diagonal: Array, x: Array) -> Array:
+        """`with_true_diagonal` for any part of a stored array, given which of it is diagonal."""
+        if self.unit:
+            return jnp.where(is_diagonal, 1, x)
+        if self.kind == HERMITIAN and is_complex(x.dtype):
+            return jnp.where(is_diagonal, x.real.astype(x.dtype), x)
+        return x
 
     def with_real_diagonal(self, stored: Array) -> Array:
         if self.kind != HERMITIAN or not is_complex(stored.dtype):
@@ -114,6 +122,23 @@ class Structure:
         # One select between a matrix and its own transpose hangs the CPU compiler of JAX 0.10.2.
         return full.with_true_diagonal(full.triangle(a) + full.triangle(jnp.zeros_like(a), mirror))
 
+    def window(self, stored: Array, corner: Sequence[Array], shape: Sequence[int]) -> Array:
+        """Returns a rectangle within a triangular matrix, from any storage."""
+        i, j = (corner[axis] + lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, 1))
+        is_stored = i >= j if self.uplo == "L" else i <= j
+        if self.storage == FULL:
+            starts = [np.int32(0)] * (stored.ndim - 2)
+            entries = lax.dynamic_slice(stored, (*starts, *corner), (*stored.shape[:-2], *shape))
+        elif self.storage == BAND:
+            is_stored &= jnp.abs(i - j) <= sum(self.bands)
+            diagonals = jnp.where(is_stored, self.bands[1] + i - j, 0)
+            entries = stored.at[..., diagonals, j].get(mode="promise_in_bounds")
+        else:
+            places = packed_places(i, j, packed_order(stored.shape[-1]), self.uplo)
+            entries = take(stored, jnp.where(is_stored, places, 0))
+        entries = jnp.where(_lifted(is_stored, entries), entries, 0)
+        return self.true_where(_lifted(i == j, entries), entries)
+
 
 def _lifted(mask: Array, like: Array) -> Array:
     return lax.expand_dims(mask, range(like.ndim - mask.ndim))
@@ -125,15 +150,16 @@ def packed_order(entries: int) -> int:
 
 
 def _triangular_number(j: Array) -> Array:
-    j = j.astype(np.uint32)
-    return (j * (j + 1) >> 1).astype(np.int32)
+    # The product may wrap round to a negative number, but fits 32 bits.
+    j = j.astype(np.int32)
+    return lax.shift_right_logical(j * (j + 1), np.int32(1))
 
 
-def _packed_places(i: Array, j: Array, n: int, uplo: str | None) -> Array:
+def packed_places(i: Array, j: Array, n: int, uplo: str | None) -> Array:
     """Where entry (i, j) of the stored triangle lies. A lower one is an upper one, reversed."""
     if uplo == "U":
         return _triangular_number(j) + i.astype(np.int32)
-    return n * (n + 1) // 2 - 1 - _packed_places(n - 1 - i, n - 1 - j, n, "U")
+    return n * (n + 1) // 2 - 1 - packed_places(n - 1 - i, n - 1 - j, n, "U")
 
 
 def packed_coordinates(n: int, uplo: str | None) -> tuple[Array, Array]:
@@ -160,7 +186,7 @@ def unpack(packed: Array, uplo: str | None) -> Array:
     n = packed_order(packed.shape[-1])
     i, j = (lax.broadcasted_iota(np.int32, (n, n), axis) for axis in (0, 1))
     i = jnp.maximum(i, j) if uplo == "L" else jnp.minimum(i, j)
-    return take(packed, _packed_places(i, j, n, uplo))
+    return take(packed, packed_places(i, j, n, uplo))
 
 
 def pack(full: Array, uplo: str | None) -> Array:

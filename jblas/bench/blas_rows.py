@@ -46,7 +46,7 @@ _FAMILIES: list[tuple[str, Family, int]] = [
     ("tpttr", compact.tpttr, _LEVEL_2),
     ("trttp", compact.trttp, _LEVEL_2),
 ]
-_ROUTINES = {name: (family, n) for names, family, n in _FAMILIES for name in names.split()}
+ROUTINES = {name: (family, n) for names, family, n in _FAMILIES for name in names.split()}
 _TIMES_JAX: Mapping[str, float] = {
     "iamax": 4,
     **dict.fromkeys(("symv", "trmv", "trsv"), 10),
@@ -56,7 +56,7 @@ _TIMES_JAX: Mapping[str, float] = {
 
 def blas_rows() -> list[Row]:
     rows = []
-    for name, (family, n) in _ROUTINES.items():
+    for name, (family, n) in ROUTINES.items():
         is_complex = name.startswith("h") or name in ("dotc", "gerc")
         dtype = "c64" if is_complex else "f32"
         size = n // 2 if is_complex and n == _LEVEL_3 else n
@@ -106,5 +106,5 @@ def _row(
     flags: Mapping[str, str],
     times_jax: float,
 ) -> Row:
-    make = partial(form, _ROUTINES[name][0], name, n, _DTYPES[dtype], **flags)
+    make = partial(form, ROUTINES[name][0], name, n, _DTYPES[dtype], **flags)
     return Row(title, make, {JAX: times_jax, OPENBLAS: 0.9}, x64=dtype == "f64")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from jblas.bench import workloads as w
+from jblas.bench.bandwidth_rows import bandwidth_rows
 from jblas.bench.blas_rows import blas_rows, blas_sweep
 from jblas.bench.expert_rows import expert_rows
 from jblas.bench.handle_rows import handle_rows
@@ -11,8 +12,8 @@ from jblas.bench.matmul_rows import matmul_rows
 from jblas.bench.mx_rows import mx_rows
 from jblas.bench.program_rows import program_rows
 from jblas.bench.row import Row
-from jblas.bench.training_rows import training_rows
 from jblas.bench.sharded_rows import sharded_rows
+from jblas.bench.training_rows import training_rows
 from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
 
 
@@ -27,7 +28,7 @@ def demonstration_rows(platform: str) -> list[Row]:
 
 def benchmark_rows(platform: str) -> list[Row]:
     if platform != "cpu":
-        return matmul_rows() + _decoding_rows({})[:1] + expert_rows(platform)
+        return matmul_rows() + bandwidth_rows() + _decoding_rows({})[:1] + expert_rows(platform)
     return (
         _cpu_rows()
         + mx_rows()

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from jblas.check.cases import CASES
+from jblas.check.epilogue import EPILOGUE_CASES
 from jblas.check.grouped import GROUPED_CASES
 from jblas.check.kernels import Case, able_kernels, kernel_error
 from jblas.check.quantize import QUANTIZE_CASES
@@ -17,7 +18,13 @@ from jblas.device import Device
 from jblas.isolation import Failure, Pool, Worker
 from jblas.lowering.choice import REFERENCE
 
-ALL_CASES: tuple[Case, ...] = (*CASES, *GROUPED_CASES, *QUANTIZE_CASES, *ROUTINE_CASES)
+ALL_CASES: tuple[Case, ...] = (
+    *CASES,
+    *EPILOGUE_CASES,
+    *GROUPED_CASES,
+    *QUANTIZE_CASES,
+    *ROUTINE_CASES,
+)
 
 # A kernel that keeps hanging has failed, and must not use up the time of the others.
 _MOST_HANGS = 3

@@ -89,6 +89,26 @@ def _level_2() -> list[RoutineProblem]:
     ]
 
 
+def _aligned() -> list[RoutineProblem]:
+    """Sizes at which the accelerators' kernels load whole vectors, and split their sums."""
+    return [
+        RoutineProblem("axpy", (128 * 75,), "bfloat16"),
+        RoutineProblem("dot", (128 * 75,), "bfloat16"),
+        RoutineProblem("iamin", (128 * 75,)),
+        RoutineProblem("nrm2", (128 * 75,), special="huge"),
+        RoutineProblem("scal", (24,), batches=((300,), (300,))),
+        RoutineProblem("dot", (12,), batches=((300,), ())),
+        RoutineProblem("gemv", (300, 1064), "bfloat16", "N"),
+        RoutineProblem("gemv", (300, 1064), "float32", "T"),
+        RoutineProblem("symv", (648,), "float32", "U"),
+        RoutineProblem("symv", (648,), "bfloat16", "L"),
+        RoutineProblem("trmv", (648,), "bfloat16", "UTU"),
+        RoutineProblem("trmv", (648,), "float32", "LNN"),
+        RoutineProblem("syr2", (648,), "bfloat16", "U"),
+        RoutineProblem("ger", (300, 648)),
+    ]
+
+
 def _level_3() -> list[RoutineProblem]:
     shapes = (67, 35), (261, 197), (130, 5), (530, 100), (13, 17), (7, 98), (100, 530)
     return [
@@ -123,4 +143,4 @@ def _extensions() -> list[RoutineProblem]:
     ]
 
 
-ROUTINE_CASES = (*_level_1(), *_level_2(), *_level_3(), *_extensions())
+ROUTINE_CASES = (*_level_1(), *_level_2(), *_aligned(), *_level_3(), *_extensions())

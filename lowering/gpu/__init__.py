@@ -1,5 +1,7 @@
 """Pallas Mosaic GPU kernels for NVIDIA GPUs."""
 
 from jblas.lowering.gpu.matmul_kernels import MATMUL_KERNELS
+from jblas.lowering.gpu.sweep_kernels import SWEEP_KERNELS
+from jblas.lowering.tiled.kernels import merged
 
-KERNELS = MATMUL_KERNELS
+KERNELS = merged(MATMUL_KERNELS, SWEEP_KERNELS)

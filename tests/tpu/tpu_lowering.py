@@ -69,7 +69,7 @@ def _read_kernel(op):
 
 
 def _vmem_bytes(buffer):
-    if "smem" in buffer:
+    if "vmem" not in buffer:
         return 0
     shape, bits = _VMEM_BUFFER.fullmatch(buffer).groups()
     return math.prod(map(int, shape.split("x"))) * int(bits) // 8

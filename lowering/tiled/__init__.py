@@ -1,0 +1,1 @@
+"""The map, reduce, matvec and solve kernels, written once for GPUs and TPUs."""
