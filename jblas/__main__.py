@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
             help="when one item counts as hung (default: %(default)s)",
         )
     measure.add_argument("--json", type=_output_file, metavar="FILE", help="also save the figures")
+    measure.add_argument(
+        "--chart", type=_output_file, metavar="FILE", help="also draw the headline rows, as SVG"
+    )
     return parser
 
 
@@ -77,7 +80,7 @@ def main() -> int:
     elif arguments.command == "tune":
         passed = tune(device, arguments.filter, arguments.timeout)
     elif arguments.command == "bench":
-        passed = bench(device, arguments.filter, arguments.timeout, arguments.json)
+        passed = bench(device, arguments.filter, arguments.timeout, arguments.json, arguments.chart)
     else:
         passed = demonstrate(device)
     return 0 if passed else 1

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import importlib.util
 import json
 import pathlib
 import re
@@ -12,6 +13,7 @@ import jax
 from rich.text import Text
 
 import jblas
+from jblas.bench import chart
 from jblas.bench.limits import least_seconds
 from jblas.bench.row import Row
 from jblas.bench.rows import benchmark_rows, demonstration_rows
@@ -40,11 +42,21 @@ def demonstrate(device: Device) -> bool:
     return _report_failures(rows, outcomes)
 
 
-def bench(device: Device, pattern: str, seconds: float, json_path: pathlib.Path | None) -> bool:
+def bench(
+    device: Device,
+    pattern: str,
+    seconds: float,
+    json_path: pathlib.Path | None,
+    chart_path: pathlib.Path | None,
+) -> bool:
     """Prints the benchmark, and returns whether every row ran and was right, however fast."""
     rows = [row for row in benchmark_rows(device.platform) if re.search(pattern, row.name)]
     if not rows:
         raise SystemExit(f"no row matches {pattern!r}")
+    if chart_path and not importlib.util.find_spec("matplotlib"):
+        raise SystemExit("--chart needs matplotlib, which the extra jblas[bench] installs")
+    if chart_path and not any(row.name in chart.HEADLINES for row in rows):
+        raise SystemExit(f"--chart needs one of these CPU rows: {'; '.join(chart.HEADLINES)}")
     backend = current_backend()
     # On an accelerator, `auto` would compare XLA with itself until the kernels are verified.
     if backend == "auto" and device.platform != "cpu":
@@ -71,6 +83,9 @@ def bench(device: Device, pattern: str, seconds: float, json_path: pathlib.Path 
         records = [_record(row, outcome) for row, outcome in zip(rows, outcomes, strict=True)]
         document = {"device": device.description, "backend": backend, "rows": records}
         json_path.write_text(json.dumps(document, indent=1) + "\n")
+    timed = {r.name: o[0] for r, o in zip(rows, outcomes, strict=True) if isinstance(o, tuple)}
+    if chart_path and timed.keys() & chart.HEADLINES:
+        chart.draw(timed, device.description, chart_path)
     return _report_failures(rows, outcomes)
 
 

@@ -14,7 +14,7 @@ from jblas.bench.program_rows import program_rows
 from jblas.bench.row import Row
 from jblas.bench.sharded_rows import sharded_rows
 from jblas.bench.training_rows import training_rows
-from jblas.bench.workloads import DENSE, JAX, OPENBLAS, SCALED_DOT
+from jblas.bench.workloads import DENSE, JAX, OPENBLAS, PYTORCH, SCALED_DOT
 
 
 def demonstration_rows(platform: str) -> list[Row]:
@@ -57,16 +57,15 @@ def _cpu_rows() -> list[Row]:
         Row("bf16 gemm 2048", partial(square, "bfloat16"), {JAX: 1.3}),
     ]
     for n in (8, 16, 32):
-        rows.append(
-            Row(f"batched gemm {n}", partial(w.dense, n, n, n, batch=(2**19 // n**2,)), {JAX: 2})
-        )
+        batch = partial(w.beside_pytorch, n, n, n, "float32", batch=(2**19 // n**2,))
+        rows.append(Row(f"batched gemm {n}", batch, {JAX: 2}))
     for dtype, m in (("bfloat16", 1), ("bfloat16", 16), ("float16", 4)):
         for trans, layout in (("NT", "[n,k]"), ("NN", "[k,n]")):
             rows.append(
                 Row(
                     f"{dtype} {layout}, m={m}",
-                    partial(w.dense, m, 4096, 4096, dtype, trans),
-                    {JAX: 2},
+                    partial(w.beside_pytorch, m, 4096, 4096, dtype, trans),
+                    {JAX: 2, PYTORCH: 2},
                 )
             )
     few_rows: dict[tuple[str, int], dict[str, float]] = {

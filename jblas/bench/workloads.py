@@ -1,6 +1,8 @@
 """The jobs that the benchmark times, each spelled for jblas and for its peers."""
 
+import dataclasses
 import functools
+import importlib.util
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +18,11 @@ from jblas import mx
 from jblas.bench import gpt2
 from jblas.bench.timing import Contender, Workload
 from jblas.check.problem import ACTIVATIONS_IN_FLOAT64, mx_values
-from jblas.primitives.dtypes import compute_dtype
+from jblas.primitives.dtypes import compute_dtype, real_dtype
 from jblas.primitives.mx.formats import BLOCK, FORMATS
 
 JAX, OPENBLAS, SCALED_DOT, DENSE = "JAX", "OpenBLAS", "scaled_dot", "dense"
+PYTORCH = "PyTorch"
 _BEYOND_CACHE_BYTES = 192 << 20
 _seeds = itertools.count()
 
@@ -37,7 +40,7 @@ def rotating(*arguments: Any) -> list[tuple[Any, ...]]:
 
 
 def tolerance_for(dtype: Any) -> float:
-    return {8: 1e-13, 4: 1e-5}.get(np.dtype(dtype).itemsize, 1e-2)
+    return {8: 1e-13, 4: 1e-5}.get(real_dtype(np.dtype(dtype)).itemsize, 1e-2)
 
 
 def _exact(*arrays: Any) -> list[np.ndarray]:
@@ -60,9 +63,8 @@ def dense(
     a = random(*batch, *((m, k) if trans[0] == "N" else (k, m)), dtype=dtype)
     b = random(*batch, *((k, n) if trans[1] == "N" else (n, k)), dtype=dtype)
     out = a.dtype if a.dtype.itemsize > 1 else compute_dtype(a.dtype)
-    peers = {
-        JAX: [Contender(f, [(a, b)]) for f in _spellings(trans, m, preferred_element_type=out)]
-    }
+    spellings = _spellings(trans, m, preferred_element_type=out)[: 1 if batch else None]
+    peers = {JAX: [Contender(f, [(a, b)]) for f in spellings]}
     if a.dtype.itemsize >= 4 and not batch and jax.default_backend() == "cpu":
         routine = scipy.linalg.blas.get_blas_funcs("gemm", dtype=a.dtype)
         flags = {"trans_a": trans[1] == "T", "trans_b": trans[0] == "T"}
@@ -73,6 +75,18 @@ def dense(
     own = Contender(functools.partial(jblas.gemm, trans_a=trans[0], trans_b=trans[1]), [(a, b)])
     flops = 2 * m * n * k * int(np.prod(batch)) * (dtype != "int8")
     return Workload(own, peers, tolerance_for(a.dtype), flops=flops, unit=dtype)
+
+
+def beside_pytorch(m: int, n: int, k: int, dtype: str, trans: str = "NN", **batch: Any) -> Workload:
+    """`dense`, with PyTorch as one more peer if it is installed."""
+    workload = dense(m, n, k, dtype, trans, **batch)
+    if not importlib.util.find_spec("torch"):
+        return workload
+    torch = importlib.import_module("torch")
+    tensors = map(torch.from_dlpack, workload.jblas.arguments[0])
+    factors = tuple(x.mT if flag == "T" else x for x, flag in zip(tensors, trans, strict=True))
+    peer = Contender(torch.matmul, [factors], jit=False)
+    return dataclasses.replace(workload, peers={**workload.peers, PYTORCH: [peer]})
 
 
 def fused(m: int, n: int, k: int, dtype: str = "float32") -> Workload:
