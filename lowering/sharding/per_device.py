@@ -108,7 +108,7 @@ def _reduce(call: Reduction, names: MeshAxes) -> Array:
 
     if isinstance(call, Extremum):
         index = call.bind()
-        key = call.replace(x=jnp.take_along_axis(call.x, index[..., None], -1)).keys()[..., 0]
+        key = call.keys(jnp.take_along_axis(call.x, index[..., None], -1))[..., 0]
         index += lax.axis_index(names) * call.sizes["n"]
         dtype = jnp.promote_types(key.dtype, INT32)
         keys, indices = from_each_device(jnp.stack([key.astype(dtype), index.astype(dtype)]))
