@@ -17,8 +17,8 @@ from jblas.primitives.dtypes import C64, C128, F32, F64, INT32
 _MOST_SMALL_ENTRIES, _LARGE_ENTRY = 32, 2048
 # With the same vector twice, these still read each element before they write it.
 _ELEMENTWISE = ("axpy", "copy", "swap")
-# These skip each 0 in x, and so would lose its product with NaN or Inf.
-_SKIP_ZEROS = ("syr", "spr", "her", "hpr")
+# These may skip a 0 in x or y, and so would lose its product with NaN or Inf.
+_SKIP_ZEROS = ("ger", "gerc", "syr", "spr", "her", "hpr", "syr2", "spr2", "her2", "hpr2")
 _OVERLAP_EFFORT = 1000
 _int32 = struct.Struct("i").pack
 
@@ -99,6 +99,7 @@ class LibraryCall:
         self._depth = parameters.index("k") if operation[-1] in "mk" and "k" in parameters else None
         inputs = [x for x in operands.values() if not x.is_scalar and not x.is_empty]
         self._arrays = {x.name for x in inputs}
+        self._must_be_finite = self._arrays & {"x", "y"} if operation in _SKIP_ZEROS else ()
         self._pairs = [(x, y) for x in inputs if x.writes for y in inputs if y is not x]
 
     def takes(self, call: Bound) -> bool:
@@ -110,8 +111,9 @@ class LibraryCall:
             for memory, _ in entries:
                 if memory.address is None:
                     return False
-        if self._operation in _SKIP_ZEROS and not np.isfinite(_x(call, self._operands)).all():
-            return False
+        for name in self._must_be_finite:
+            if not np.isfinite(_view(self._operands[name], places[name][0])).all():
+                return False
         return not any(self._collide(x, places[x.name], y, places[y.name]) for x, y in self._pairs)
 
     def _collide(self, x: Operand, xs: list[Place], y: Operand, ys: list[Place]) -> bool:

@@ -203,6 +203,8 @@ def test_nan_and_range_in_level_1(h, route):
         lambda h, a, x: h.ssyr("L", 2, 1, f32(0, NAN), 1, a, 2) or a[1],
         lambda h, a, x: h.sspr("L", 2, 1, f32(0, NAN), 1, a) or a[1],
         lambda h, a, x: h.ssyr2("L", 2, 1, x, 1, f32(1, NAN), 1, a, 2) or a[1],
+        lambda h, a, x: h.sspr2("U", 2, 1, f32(NAN, 0), 1, f32(0, 0), 1, a) or a[1],
+        lambda h, a, x: h.ssyr2("U", 2, 1, f32(0, 0), -1, f32(0, NAN), -1, a, 2) or a[2],
         lambda h, a, x: h.sgemv("N", 2, 2, 1, f32(NAN, 1, 1, 1), 2, x, 1, 0, a, 1) or a[0],
         lambda h, a, x: h.sgbmv("N", 2, 2, 0, 0, 1, f32(NAN, 1), 1, x, 1, 0, a, 1) or a[0],
         lambda h, a, x: h.sspmv("L", 2, 1, f32(1, NAN, 1), x, 1, 0, a, 1) or a[1],
