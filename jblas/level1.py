@@ -92,7 +92,7 @@ def iamin(x: ArrayLike) -> Array:
 
 def _extremum(_: np.dtype, greatest: bool, x: Array) -> Array:
     call = Extremum(x=x, greatest=greatest, out_dtype=INT32)
-    if x.ndim and isinstance(n := x.shape[-1], int) and not 0 < n <= 2**31:
+    if x.ndim and isinstance(n := x.shape[-1], int) and not 0 < n < 2**31:
         problem = "is empty" if n == 0 else "is too long for an int32 index"
         raise ValueError(f"{call.routine}: x of shape {x.shape} {problem}")
     return call.bind()

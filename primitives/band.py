@@ -9,9 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jblas.primitives.dtypes import check_indices_fit
 from jblas.primitives.structure import HERMITIAN, Structure
 
 _UNROLL = 16
+
+
+def _check_sides(structure: Structure, *sides: Any) -> None:
+    for side in sides:
+        check_indices_fit("a band matrix's side", side, 2 * (sum(structure.bands) + 1))
 
 
 def _shifter(x: Array, margin: int, length: int) -> Callable[[Any], Array]:
@@ -30,6 +36,7 @@ def _is_in_matrix(offset: Any, m: int, like: Array) -> Array:
 def multiply(structure: Structure, ab: Array, x: Array, m: int, transposed: bool) -> Array:
     """Returns the product of the `m`-row matrix, or its transpose, with each vector."""
     ab, (diagonals, n), ku = structure.with_true_diagonal(ab), ab.shape[-2:], structure.bands[1]
+    _check_sides(structure, m, n)
     shifted_x = _shifter(x, diagonals, n)
 
     def add_diagonal(d: Any, total: Array) -> Array:
@@ -51,6 +58,7 @@ def multiply(structure: Structure, ab: Array, x: Array, m: int, transposed: bool
 def outer(structure: Structure, x: Array, y: Array) -> Array:
     """Returns the band of `x^T y` in band storage, with zeros in the corners."""
     (kl, ku), m, n = structure.bands, x.shape[-1], y.shape[-1]
+    _check_sides(structure, m, n)
     shifted_x = _shifter(x, kl + ku + 1, n)
 
     def diagonal(offset: Array) -> Array:
@@ -62,6 +70,7 @@ def outer(structure: Structure, x: Array, y: Array) -> Array:
 
 def solve(structure: Structure, ab: Array, b: Array, transposed: bool) -> Array:
     """Solves with the triangular matrix, or its transpose, for each vector."""
+    _check_sides(structure, ab.shape[-1])
     ab = structure.with_true_diagonal(ab)
     # Reversing the rows and columns turns backward substitution into forward.
     is_backward = (structure.uplo == "U") != transposed

@@ -1,6 +1,7 @@
 """The types in which routines compute."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,12 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def bits_dtype(dtype: np.dtype) -> np.dtype:
     """The signed integer type of the same width."""
     return np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def check_indices_fit(what: str, size: Any, margin: Any) -> None:
+    """For references whose int32 indices pass the end of an axis by `margin`. Skips symbols."""
+    if isinstance(size + margin, int) and size + margin > np.iinfo(INT32).max:
+        raise ValueError(f"{what} of {size} is too long for the 32-bit indices of the XLA backend")
 
 
 def compute_dtype(*dtypes: np.dtype) -> np.dtype:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jblas.primitives.dtypes import F32
+from jblas.primitives.dtypes import F32, check_indices_fit
 from jblas.primitives.mx.formats import BLOCK, F32_MANTISSA_BITS, NAN_SCALE, SCALE_BIAS
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
@@ -40,6 +40,7 @@ def banded_product(
     split would turn Inf into NaN, so the bands hold finite entries only, and a fifth product, of
     signs and non-finite entries, supplies the results that are NaN or Inf.
     """
+    check_indices_fit("an MX contraction", a.shape[k_axes[0]], _CHUNK)
 
     def contribution(step: Array) -> Array:
         chunk, index = lax.div(step, jnp.int32(_PASSES)), lax.rem(step, jnp.int32(_PASSES))
