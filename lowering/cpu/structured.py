@@ -100,6 +100,10 @@ def _suits_triangular(call: OnVectors) -> bool:
     return is_triangle and not _is_few(call) and not is_complex_solve
 
 
+def _suits_library(call: OnVectors) -> bool:
+    return not _is_band(call) and "r" in call.sizes and max(call.sizes.values()) <= LARGEST_SIZE
+
+
 _TRIANGULAR = _kernel(
     "triangular",
     _run_triangular,
@@ -126,8 +130,8 @@ STRUCTURED_KERNELS = {
         _kernel(
             "openblas",
             library_solve.solve,
-            lambda c: max(c.sizes.values()) <= LARGEST_SIZE,
-            "32-bit sizes",
+            _suits_library,
+            "a full or packed triangle, a matrix of vectors and 32-bit sizes",
         ),
     ],
     "repack": [_kernel("repack", rearrange.repack, lambda _: True, "anything")],
