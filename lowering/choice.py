@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import importlib
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -57,12 +58,17 @@ def record_choices() -> Iterator[list[Choice]]:
         _recorder.reset(token)
 
 
+# Threads that arrive together must not each repeat an import that fails, and its warning.
+_loading = threading.RLock()
+
+
 @functools.cache
 def _load(module: str) -> dict[str, list[Kernel]] | str:
     """Returns a module's kernels, or why there are none."""
     try:
         return importlib.import_module(module).KERNELS
-    except ImportError as error:
+    # llvmlite raises OSError if its shared library does not load.
+    except (ImportError, OSError) as error:
         warnings.warn(f"jblas cannot load {module}, and will use XLA: {error}", stacklevel=1)
         return f"{module} cannot be loaded: {error}"
 
@@ -72,7 +78,8 @@ def kernels_by_family(platform: str, backend: str) -> dict[str, list[Kernel]] | 
     module = _KERNEL_MODULES.get((platform, backend))
     if module is None:
         return f"it does not run on the {platform} platform"
-    families = _load(module)
+    with _loading:
+        families = _load(module)
     if isinstance(families, str):
         return families
     return {

@@ -26,11 +26,15 @@ def _private_copy() -> ctypes.CDLL | None:
     path = next(bundled.glob("libscipy_openblas-*.so"), None)
     if path is None or not hasattr(os, "memfd_create"):
         return None
-    # The loader tells libraries apart by path and inode, so the descriptor stays open.
-    descriptor = os.memfd_create("jblas-openblas")
-    with open(descriptor, "wb", closefd=False) as copy:
-        copy.write(path.read_bytes())
-    library = ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_LOCAL)
+    try:
+        # The loader tells libraries apart by path and inode, so the descriptor stays open.
+        descriptor = os.memfd_create("jblas-openblas")
+        with open(descriptor, "wb", closefd=False) as copy:
+            copy.write(path.read_bytes())
+        library = ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_LOCAL)
+    except OSError:
+        # A container may have no /proc, or forbid running code from such a file.
+        return None
     library.scipy_openblas_set_num_threads(1)
     return library
 

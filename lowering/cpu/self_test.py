@@ -24,8 +24,9 @@ def why_unusable() -> str | None:
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:
             result = thread.submit(_run_sample_kernel).result()
-        except RuntimeError as error:
-            return f"the self-test of the CPU kernels failed: {error}"
+        # Another version of llvmlite or of XLA may fail in any way.
+        except Exception as error:
+            return f"the self-test of the CPU kernels failed: {error!r}"
     if not np.array_equal(result, np.arange(_TASKS) * (_FACTOR + 1)):
         return "the self-test of the CPU kernels gave a wrong result"
     return None
