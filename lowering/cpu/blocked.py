@@ -66,9 +66,11 @@ class Blocked(Method):
     def limits(self, m: int, n: int, k: int) -> TileLimits:
         # Half of the second-level cache, which is 1 MiB or more where there is AVX-512.
         panel_bytes = (512 if self.machine.has_avx512 else 256) * 1024
-        columns = panel_bytes // (self.depth(self.chunk) * self.dtype.itemsize)
+        # A short contraction leaves room to write longer runs of the result.
+        depth = self.depth(min(max(k, self.chunk // 4), self.chunk))
+        columns = panel_bytes // (depth * self.dtype.itemsize)
         multiples = BLOCK, max(BLOCK, self.panel)
-        return TileLimits((11 * _STRIP, columns), multiples, 3 if self.triangle else 1)
+        return self.dividing(TileLimits((11 * _STRIP, columns), multiples))
 
     def sums_stride(self, columns: Any) -> Any:
         return padded_stride(columns, self.dtype, max(BLOCK, self.panel))
@@ -84,7 +86,7 @@ class Blocked(Method):
         depth = round_up(self.depth(min(k, self.chunk)), BLOCK)
         rows, (row_stride, step_stride) = round_up(rows, self.register_tile[0]), self.strip_strides
         return (
-            depth * self.sums_stride(columns),
+            (depth + 1) * self.sums_stride(columns),
             max(min(rows, _STRIP) * row_stride, depth * step_stride),
             (rows if k > self.chunk else self.register_tile[0]) * self.sums_stride(columns),
             self.lanes * padded_stride(depth, self.dtype),
@@ -128,7 +130,8 @@ class Blocked(Method):
                 yield some, strip + (some.start - strip_rows.start) * self.strip_strides[0]
 
     def panel_stride(self, ks: Span) -> Value:
-        return round_up(self.depth(ks.size), BLOCK) * self.panel * self.dtype.itemsize
+        # The extra step keeps the panels, which are filled side by side, in different cache sets.
+        return (round_up(self.depth(ks.size), BLOCK) + 1) * self.panel * self.dtype.itemsize
 
     def sweep(
         self,

@@ -31,7 +31,9 @@ def fastest(call: Gemm) -> tuple[str, str]:
     few, many = sorted((m, n))
     large_k_axis = call.k_axes[m <= n]
     most_rows = most_skinny_rows(call, large_k_axis)
-    is_skinny = few <= most_rows and many >= 64 and k >= (128 if large_k_axis == -1 else _SHORT_K)
+    # Dot products end with a sum across lanes, so short ones pay only for the fewest rows.
+    least_k = 128 if large_k_axis == -1 and few > 4 else _SHORT_K
+    is_skinny = few <= most_rows and many >= 64 and k >= least_k
     # Each of the weight's rows takes a lane.
     if (weights := integer.weights_of(call)) and (m if weights == "a" else n) >= 16:
         return "integer", "for MXINT8"

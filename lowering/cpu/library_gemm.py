@@ -16,7 +16,7 @@ from jblas.lowering.cpu.tiles import (
     tile_function,
 )
 
-_TRIANGLE_STRIP = 128
+_TRIANGLE_STRIP = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class OpenBlas(Method):
         if not openblas.is_single_threaded():
             return TileLimits((m, n), (m, n))
         # Each call packs its operands afresh, so tiles are as large as the threads allow.
-        return TileLimits((m, n), tasks_per_worker=3 if self.triangle else 1)
+        return self.dividing(TileLimits((m, n)))
 
     def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
         return (0,) * SCRATCH_AREAS
@@ -44,9 +44,22 @@ class OpenBlas(Method):
     def compile(self) -> Native:
         f, tile = tile_function(self.machine, "openblas")
         tile = self.trimmed(f, tile)
-        for rows in pieces(f, tile.rows, _TRIANGLE_STRIP) if self.triangle else [tile.rows]:
-            self._multiply(f, tile, rows, self.reaching(tile.columns, rows))
+        whole = tile.rows
+        if self.triangle:
+            whole, crossing = self._split_at_diagonal(tile)
+            for rows in pieces(f, crossing, _TRIANGLE_STRIP):
+                self._multiply(f, tile, rows, self.reaching(tile.columns, rows))
+        with f.when(whole.size > 0):
+            self._multiply(f, tile, whole, tile.columns)
         return f.compile()
+
+    def _split_at_diagonal(self, tile: Tile) -> tuple[Span, Span]:
+        """The rows of a tile that lie wholly in the triangle, and those that the diagonal meets."""
+        (start, size), is_lower = tile.rows, self.triangle == "L"
+        edge = tile.columns.start + tile.columns.size if is_lower else tile.columns.start
+        above = (edge - start).max(0).min(size)
+        upper, lower = Span(start, above), Span(start + above, size - above)
+        return (lower, upper) if is_lower else (upper, lower)
 
     def _multiply(self, f: Function, tile: Tile, rows: Span, columns: Span) -> None:
         result, itemsize = Result.of(f, tile.output), self.dtype.itemsize

@@ -79,7 +79,7 @@ def tile_shape(m: int, n: int, entries: int, workers: int, limits: TileLimits) -
         divisible = [i for i in (0, 1) if shape[i] > limits.multiple[i]]
         if enough or not divisible:
             return shape[0], shape[1]
-        counts[max(divisible, key=shape.__getitem__)] += 1
+        counts[max(divisible, key=lambda i: shape[i] * limits.aspect**i)] += 1
 
 
 def _tile_task(task: Task, method: Method, finish: Finish) -> None:

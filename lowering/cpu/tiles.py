@@ -99,11 +99,16 @@ def tile_function(machine: Machine, name: str) -> tuple[Function, Tile]:
 
 
 class TileLimits(NamedTuple):
-    """How a method wants the result divided. Each pair is (rows, columns)."""
+    """How a method wants the result divided. Each pair is (rows, columns).
+
+    Attributes:
+      aspect: how many times taller than wide a tile is best.
+    """
 
     largest: tuple[int, ...]
     multiple: tuple[int, ...] = (BLOCK, BLOCK)
     tasks_per_worker: int = 1
+    aspect: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +134,10 @@ class Method:
     def last_tile_first(self) -> bool:
         """Whether later tiles have more work. Threads end together if the most starts first."""
         return self.triangle == "U"
+
+    def dividing(self, limits: TileLimits) -> TileLimits:
+        """Cuts a triangle into tall strips: they pack `b` once, and pair off into equal work."""
+        return limits._replace(tasks_per_worker=2, aspect=4) if self.triangle else limits
 
     def trimmed(self, f: Function, tile: Tile) -> Tile:
         """Drops the rows and columns of a tile that miss the triangle, and returns if all do."""
