@@ -157,7 +157,7 @@ def _start_helpers(f: Function, frame: _Struct, job: _Struct, workers: Value) ->
             f.atomic_add(job.at("references"), -1)
 
 
-def _advise_huge_pages(f: Function, start: Value, size: Value) -> None:
+def advise_huge_pages(f: Function, start: Value, size: Value) -> None:
     """Faults on a fresh result can cost a fifth of a large product. NumPy gives the same advice."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with f.when(size >= _HUGE_PAGE_THRESHOLD):
@@ -194,8 +194,8 @@ def _handler(machine: Machine) -> Native:
         f.store(
             job.at("buffers") + 8 * (arguments["size"] + i), item(results["rets"], i, ffi.Buffer)
         )
-    _advise_huge_pages(f, item(results["rets"], 0, ffi.Buffer), schedule["result_bytes"])
-    _advise_huge_pages(f, job["scratch"], schedule["workers"] * schedule["scratch_bytes"])
+    advise_huge_pages(f, item(results["rets"], 0, ffi.Buffer), schedule["result_bytes"])
+    advise_huge_pages(f, job["scratch"], schedule["workers"] * schedule["scratch_bytes"])
 
     with f.when(is_shared):
         _start_helpers(f, frame, job, schedule["workers"])
