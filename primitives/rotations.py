@@ -93,14 +93,14 @@ class Rotg(_Rotation):
 
     def reference(self) -> Array:
         a, b = self.widened()
-        parts = jnp.stack(jnp.broadcast_arrays(a.real, a.imag, b.real, b.imag))
-        scale = lax.stop_gradient(jnp.abs(parts).max(0))
+        a_size, b_size = (jnp.maximum(jnp.abs(x.real), jnp.abs(x.imag)) for x in (a, b))
+        scale = lax.stop_gradient(jnp.maximum(a_size, b_size))
         is_zero = scale == 0
         scale = _or_one(~is_zero, scale)
         u, v = _or_one(~is_zero, _divide(a, scale)), _divide(b, scale)
         norm = jnp.sqrt((u * jnp.conj(u) + v * jnp.conj(v)).real)
         if is_complex(a.dtype):
-            own_scale = lax.stop_gradient(_or_one(a != 0, jnp.abs(parts[:2]).max(0)))
+            own_scale = lax.stop_gradient(_or_one(a != 0, a_size))
             direction = _or_one(a != 0, _divide(a, own_scale))
             phase = _divide(direction, jnp.abs(direction))
             c, s, z = (u * jnp.conj(phase)).real / norm, _divide(phase * jnp.conj(v), norm), b

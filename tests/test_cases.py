@@ -10,6 +10,7 @@ import jblas
 from jblas.check.cases import CASES
 from jblas.check.command import kernel_error
 from jblas.check.problem import Problem
+from jblas.lowering.cpu import GEMM_KERNELS
 from jblas.primitives.mx.formats import FORMATS
 
 
@@ -29,10 +30,7 @@ def test_backend(backend, problem):
 @pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES, ids=str)
 def test_every_cpu_kernel_that_takes_it(problem):
-    errors = [
-        kernel_error(name, problem)
-        for name in ("integer", "small", "skinny", "openblas", "blocked")
-    ]
+    errors = [kernel_error(kernel.name, problem) for kernel in GEMM_KERNELS]
     assert max(error for error in errors if error is not None) <= 1
 
 

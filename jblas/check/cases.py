@@ -32,6 +32,8 @@ def _dense() -> list[Problem]:
         Problem(5, 70, 300, "int8", "int8", "NN"),
         Problem(70, 130, 90, "complex64", "complex64", "CN", _EVERYTHING),
         Problem(33, 20, 50, "complex128", "complex128", "TC", "alpha"),
+        Problem(1, 300, 130, "complex64", "complex64", "NC", "alpha c"),
+        Problem(11, 7, 9, "complex64", "complex64", "CT", batch_a=(300,), batch_b=(300,)),
         Problem(70, 130, 90, terms="alpha=0 c beta"),
         Problem(70, 130, 90, "bfloat16", "bfloat16", terms="alpha c beta=0"),
         Problem(70, 130, 90, special="nonfinite"),

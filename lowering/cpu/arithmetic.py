@@ -18,6 +18,18 @@ from jblas.primitives.dtypes import is_complex, real_dtype
 _UNROLL = 4
 
 
+def swap_parts(x: Value) -> Value:
+    return x.shuffle([i ^ 1 for i in range(x.lanes)])
+
+
+def conjugate(x: Value) -> Value:
+    return x * ([1, -1] * (x.lanes // 2))
+
+
+def times_i(x: Value, negated: bool) -> Value:
+    return conjugate(swap_parts(x)) if negated else swap_parts(conjugate(x))
+
+
 class Numbers:
     """Generates arithmetic in `dtype`. Pointers are indexed by entry, and counts are of entries."""
 
@@ -71,30 +83,21 @@ class Numbers:
     def one(self, like: Value) -> Value:
         return self.real_part(like.like(1))
 
-    def swap_parts(self, x: Value) -> Value:
-        return x.shuffle([i ^ 1 for i in range(x.lanes)])
-
     def multiply_add(self, a: Value, b: Value, total: Value, conjugate_a: bool = False) -> Value:
         if self.lanes_per_entry == 1:
             return self.f.multiply_add(a, b, total)
         real, imag = (a.shuffle([i & ~1 | part for i in range(a.lanes)]) for part in (0, 1))
-        turned = self._times_i(b, conjugate_a)
+        turned = times_i(b, conjugate_a)
         return self.f.multiply_add(imag, turned, self.f.multiply_add(real, b, total))
-
-    def _times_i(self, x: Value, negated: bool) -> Value:
-        signs = [1, -1] if negated else [-1, 1]
-        return self.swap_parts(x) * (signs * (x.lanes // 2))
 
     def divide(self, x: Value, divisor: Value) -> Value:
         if self.lanes_per_entry == 1:
             return x / divisor
         # Scaling first keeps the squared modulus in range.
-        scale = abs(divisor).max(abs(self.swap_parts(divisor)))
+        scale = abs(divisor).max(abs(swap_parts(divisor)))
         unit = divisor / scale
         squares = unit * unit
-        return self.multiply_add(unit, x / scale, x.like(0), True) / (
-            squares + self.swap_parts(squares)
-        )
+        return self.multiply_add(unit, x / scale, x.like(0), True) / (squares + swap_parts(squares))
 
 
 class Total:

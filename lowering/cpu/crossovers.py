@@ -5,14 +5,16 @@ They were measured on two Zen 5 cores; `python -m jblas bench --filter sweep` sh
 
 import math
 
-from jblas.lowering.cpu import integer, machine, openblas, small
+from jblas.lowering.cpu import integer, machine, openblas, skinny, small
 from jblas.lowering.cpu.finish import Finish
 from jblas.lowering.scipy_routines import LARGEST_SIZE
-from jblas.primitives.dtypes import BF16, E4M3, E5M2, F32, is_complex, is_integer
+from jblas.primitives.dtypes import BF16, E4M3, E5M2, F32, F64, is_complex, is_integer
 from jblas.primitives.gemm import Gemm
 
 _TINY_WORK = 1 << 17
-_SHORT_K = 32
+_SHORT_K, _LONG_K = 32, 512
+
+Verdict = tuple[str, str]
 
 
 def can_pair(call: Gemm) -> bool:
@@ -21,50 +23,97 @@ def can_pair(call: Gemm) -> bool:
 
 
 def most_skinny_rows(call: Gemm, large_k_axis: int) -> int:
-    # With the contraction along its rows, the large operand is decoded for every four rows.
-    return 8 if can_pair(call) else 16 if large_k_axis == -1 else 24
+    if can_pair(call):
+        return 8
+    return 16 if large_k_axis == -1 and not call.mx_operands else 24
 
 
-def fastest(call: Gemm) -> tuple[str, str]:
+def fastest(call: Gemm) -> Verdict:
     """Returns a kernel's name or "xla", and the end of a sentence that says for what."""
+    if call.mx_operands:
+        return _for_mx(call)
     m, n, k = call.mnk
-    few, many = sorted((m, n))
-    large_k_axis = call.k_axes[m <= n]
-    most_rows = most_skinny_rows(call, large_k_axis)
+    if math.prod(call.batch_shape) * max(m, 8) * max(n, 8) * k < _TINY_WORK:
+        return "xla", "for a product so small that fusing it with its neighbours matters more"
+    if is_complex(call.raw_dtype):
+        return _for_complex(call)
+    if _is_batch_within(call, small.LARGEST):
+        if (
+            m * n * k < 64
+            and call.trans_a == call.trans_b == "N"
+            and call.factor_dtype in (F32, F64)
+        ):
+            return "xla", "for matrices that do not fill a vector"
+        if not (can_pair(call) and min(m, n, k) > 32):
+            return "small", "for a batch of small matrices"
+    if is_integer(call.raw_dtype):
+        if _is_skinny(call) and min(m, n) <= 4:
+            return "skinny", "for few rows"
+        return "xla", "for int8, where it uses the processor's byte dot products"
+    if _is_skinny(call):
+        return "skinny", "for few rows"
+    if max(m, n) < 64 and k >= _LONG_K:
+        return _for_deep(call)
+    return _for_many_rows(call)
+
+
+def _is_skinny(call: Gemm) -> bool:
+    m, n, k = call.mnk
+    (few, many), large_k_axis = sorted((m, n)), call.k_axes[m <= n]
     # Dot products end with a sum across lanes, so short ones pay only for the fewest rows.
     least_k = 128 if large_k_axis == -1 and few > 4 else _SHORT_K
-    is_skinny = few <= most_rows and many >= 64 and k >= least_k
+    return few <= most_skinny_rows(call, large_k_axis) and many >= 64 and k >= least_k
+
+
+def _is_batch_within(call: Gemm, side: int) -> bool:
+    return math.prod(call.batch_shape) > 1 and max(call.mnk) <= side
+
+
+def _suits_library(call: Gemm) -> bool:
+    return call.factor_dtype in openblas.PREFIXES and max(call.mnk) <= LARGEST_SIZE
+
+
+def _for_mx(call: Gemm) -> Verdict:
+    m, n, _ = call.mnk
     # Each of the weight's rows takes a lane.
     if (weights := integer.weights_of(call)) and (m if weights == "a" else n) >= 16:
         return "integer", "for MXINT8"
-    if call.mx_operands:
-        is_skinny |= few <= 4
-        return ("skinny", "for few rows") if is_skinny else ("blocked", "for many rows")
-
-    if math.prod(call.batch_shape) * max(m, 8) * max(n, 8) * k < _TINY_WORK:
-        return "xla", "for a product so small that fusing it with its neighbours matters more"
-    if math.prod(call.batch_shape) > 1 and max(m, n, k) <= small.LARGEST:
-        if m * n * k < 64 and call.trans_a == call.trans_b == "N":
-            return "xla", "for matrices that do not fill a vector"
-        if not is_complex(call.raw_dtype) and not (can_pair(call) and min(m, n, k) > 32):
-            return "small", "for a batch of small matrices"
-    if is_integer(call.raw_dtype):
-        if is_skinny and few <= 4:
-            return "skinny", "for few rows"
-        return "xla", "for int8, where it uses the processor's byte dot products"
-    library_applies = call.factor_dtype in openblas.PREFIXES and max(m, n, k) <= LARGEST_SIZE
-    if is_complex(call.raw_dtype) and library_applies:
-        return "openblas", "for complex numbers"
-    if is_skinny:
+    if _is_skinny(call) or min(m, n) <= 4:
         return "skinny", "for few rows"
+    return "blocked", "for many rows"
 
-    host = machine.host()
-    if k < _SHORT_K or (many < 64 and few < 24):
+
+def _for_complex(call: Gemm) -> Verdict:
+    few, many = sorted(call.mnk[:2])
+    if _is_batch_within(call, 20) and (few > 1 or many <= 4):
+        return "small", "for a batch of small matrices"
+    if few == 1:
+        return "complex_vector", "for one complex row or column"
+    return "openblas" if _suits_library(call) else "blocked", "for complex numbers"
+
+
+def _for_deep(call: Gemm) -> Verdict:
+    m, n, _ = call.mnk
+    if m * n < 4:
+        return "xla", "for so few dot products"
+    if max(m, n) <= skinny.MAX_ROWS and call.k_axes == (-1, -1):
+        return "skinny", "for long dot products"
+    return "openblas" if _suits_library(call) else "blocked", "for a long contraction"
+
+
+def _for_many_rows(call: Gemm) -> Verdict:
+    (m, n, k), host, is_plain = call.mnk, machine.host(), Finish.of(call).does_nothing
+    few, many = sorted((m, n))
+    # XLA rounds a 16-bit result in a second pass.
+    gains_from_rounding = call.out_dtype.itemsize == 2 and few >= 16 and k >= 4
+    if (k < _SHORT_K and not gains_from_rounding) or (many < 64 and few < 24):
         return "xla", "for a small result or a short contraction"
-    if call.factor_dtype == F32 and k < 256 and m * n > 1 << 18 and Finish.of(call).does_nothing:
+    if call.factor_dtype == F32 and k < 256 and m * n > 1 << 18 and is_plain:
         return "xla", "for a large result with a short contraction and no epilogue"
+    if _suits_library(call) and m <= 64 and n >= 1024 and call.trans_b == "N" and is_plain:
+        return "xla", "for too few rows to repay packing the other operand"
     if can_pair(call) and "amx-bf16" in host.features:
         return "xla", "for bf16, where it can use the processor's matrix unit"
-    if library_applies and not host.has_avx512:
+    if _suits_library(call) and not host.has_avx512:
         return "openblas", "for large dense products"
     return "blocked", "for many rows"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jblas.lowering.complex import from_real_products
-from jblas.lowering.cpu import crossovers, integer, machine, openblas, small, tasks
+from jblas.lowering.cpu import complex_vector, crossovers, integer, machine, openblas, small, tasks
 from jblas.lowering.cpu.blocked import Blocked
 from jblas.lowering.cpu.finish import Finish
 from jblas.lowering.cpu.library_gemm import OpenBlas
@@ -16,6 +16,7 @@ from jblas.lowering.cpu.matrices import Encoding
 from jblas.lowering.cpu.skinny import MAX_ROWS, Skinny
 from jblas.lowering.kernel import Kernel, Target
 from jblas.lowering.scipy_routines import LARGEST_SIZE
+from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
 
 
@@ -58,6 +59,18 @@ def _integer_declines(call: Gemm) -> str | None:
 def _small_declines(call: Gemm) -> str | None:
     if call.mx_operands or max(call.mnk) > small.LARGEST:
         return f"it takes dense matrices with sides of up to {small.LARGEST}"
+    return None
+
+
+def _run_small(call: Gemm) -> Array:
+    if is_complex(call.raw_dtype) and call.a.dtype == call.b.dtype:
+        return small.run(call)
+    return from_real_products(call, small.run)
+
+
+def _complex_vector_declines(call: Gemm) -> str | None:
+    if call.mx_operands or not is_complex(call.raw_dtype) or min(call.mnk[:2]) > 1:
+        return "it takes a dense complex product with one row or column"
     return None
 
 
@@ -106,7 +119,8 @@ def _kernel(
 
 GEMM_KERNELS = [
     _kernel("integer", _run_integer, _integer_declines),
-    _kernel("small", lambda call: from_real_products(call, small.run), _small_declines),
+    _kernel("small", _run_small, _small_declines),
+    _kernel("complex_vector", complex_vector.run, _complex_vector_declines),
     _kernel("skinny", lambda call: from_real_products(call, _run_skinny), _skinny_declines),
     _kernel("openblas", run_openblas, _openblas_declines),
     _kernel("blocked", run_blocked, lambda _: None),

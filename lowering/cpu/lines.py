@@ -7,6 +7,7 @@ addition, or in a symmetric matrix both, so each entry is read once.
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ _PREFETCH_BYTES = 2048
 _GROUP_PREFETCH_BYTES = 512
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     """Entry `j` of a line is entry `base + j` of storage. `start:stop` leaves out the diagonal."""
 
     base: Value
@@ -39,7 +40,7 @@ def _ends_at_diagonal(structure: Structure) -> bool:
     return (structure.uplo == "L") == (structure.storage == FULL)
 
 
-def line_of(structure: Structure, index: Value, n: Value, reach: Value) -> _Line:
+def line_of(structure: Structure, index: Value, n: Value, reach: Value) -> Line:
     """`reach` is how far from the diagonal the triangle extends."""
     before = _ends_at_diagonal(structure)
     if structure.storage == FULL:
@@ -49,8 +50,8 @@ def line_of(structure: Structure, index: Value, n: Value, reach: Value) -> _Line
     else:
         base = (index + 1 if before else index) * reach
     if before:
-        return _Line(base, (index - reach).max(0), index)
-    return _Line(base, index + 1, (index + reach + 1).min(n))
+        return Line(base, (index - reach).max(0), index)
+    return Line(base, index + 1, (index + reach + 1).min(n))
 
 
 def _even_parts(structure: Structure, n: int, parts: int) -> list[int]:
@@ -138,14 +139,19 @@ def _takes_dots(structure: Structure, transposed: bool) -> bool:
     return (structure.storage == FULL) != transposed
 
 
-class _Walker:
+class Walker:
     """Generates passes over some neighbouring lines, which add to or read the same vectors.
 
     Several lines at once load and store the vectors less often, and keep more reads in flight.
     """
 
     def __init__(
-        self, numbers: Numbers, structure: Structure, stored: np.dtype, a: Value, ahead: Any
+        self,
+        numbers: Numbers,
+        structure: Structure,
+        stored: np.dtype,
+        a: Value,
+        ahead: Any = _GROUP_PREFETCH_BYTES,
     ) -> None:
         """`ahead` is how many bytes on to prefetch."""
         self.numbers, self.structure, self.stored = numbers, structure, stored
@@ -154,11 +160,21 @@ class _Walker:
         self.conjugate_in_dots = is_hermitian and not is_row
         self.conjugate_in_sums = is_hermitian and is_row
 
-    def entry(self, line: _Line, j: Value) -> Value:
+    def entry(self, line: Line, j: Value) -> Value:
         return self.numbers.load(self.a, line.base + j, stored=self.stored)
 
+    def in_groups(self, take: Callable[[Value, int], None], start: Value, stop: Value) -> None:
+        """Generates `take(first, count)` for as many lines as fit the registers, then for one."""
+        f = self.numbers.f
+        together = f.machine.registers // (4 * self.numbers.lanes_per_entry)
+        rest = stop - (stop - start) % together
+        with f.range(start, rest, together) as i:
+            take(i, together)
+        with f.range(rest, stop) as i:
+            take(i, 1)
+
     def walk(
-        self, lines: list[_Line], dotted: Value | None, added: tuple[Value, list[Value]] | None
+        self, lines: list[Line], dotted: Value | None, added: tuple[Value, list[Value]] | None
     ) -> list[Value]:
         """Returns dot products with `dotted`, and adds multiples of the lines to a vector.
 
@@ -193,9 +209,9 @@ def _multiply_lines(
     numbers.clear(y, f.constant(0), n)
     dots = structure.is_mirrored or _takes_dots(structure, transposed)
     adds = structure.is_mirrored or not dots
-    walker = _Walker(numbers, structure, stored, a, _GROUP_PREFETCH_BYTES)
+    walker = Walker(numbers, structure, stored, a)
 
-    def take(first: Value, count: int) -> None:
+    def add_lines(first: Value, count: int) -> None:
         lines = [line_of(structure, first + r, n, n) for r in range(count)]
         xs = [numbers.load(x, first + r) for r in range(count)]
         sums = walker.walk(lines, x if dots else None, (y, xs) if adds else None)
@@ -215,13 +231,7 @@ def _multiply_lines(
             )
             numbers.store(y, first + r, numbers.load(y, first + r) + own)
 
-    start, stop = task.size(task.part + 1), task.size(task.part + 2)
-    together = f.machine.registers // (4 * numbers.lanes_per_entry)
-    rest = stop - (stop - start) % together
-    with f.range(start, rest, together) as i:
-        take(i, together)
-    with f.range(rest, stop) as i:
-        take(i, 1)
+    walker.in_groups(add_lines, task.size(task.part + 1), task.size(task.part + 2))
 
 
 def _solve_lines(
@@ -230,7 +240,7 @@ def _solve_lines(
     f, numbers, (_, a, x), (n, reach) = task.f, Numbers(task.f, dtype), task.pointers, task.sizes(2)
     dots, backward = _takes_dots(structure, transposed), (structure.uplo == "U") != transposed
     next_line = n * (-stored.itemsize if backward else stored.itemsize)
-    walker = _Walker(
+    walker = Walker(
         numbers, structure, stored, a, next_line if structure.storage == FULL else _PREFETCH_BYTES
     )
     with f.range(0, n) as step:
@@ -256,25 +266,24 @@ def update_packed(call: Update) -> Array:
         alpha = call.alpha[..., None, None]
         u, v = jnp.where(alpha == 0, 0, alpha * u), jnp.where(alpha == 0, 0, v)
     old = [] if call.c is None else [call.scale(call.beta, call.c).astype(dtype)]
+    is_idle = jnp.array(call.returns_at_once() & bool(old), ndmin=len(batch) + 1)
     workers = batched.workers_for(math.prod(call.shape) * dtype.itemsize * u.shape[-2])
     parts = -(-2 * workers // math.prod(batch))
     total = batched.run(
         _update_lines,
         (call.structure, dtype),
-        [u, v, *old],
+        [u, v, is_idle, *old],
         jax.ShapeDtypeStruct(call.shape, dtype),
         batch_rank=len(batch),
         sizes=[n, u.shape[-2], *_even_parts(call.structure, n, parts)],
         workers=workers,
         parts=parts,
     )
-    return call.merge(total, None if call.c is None else call.c.astype(dtype)).astype(
-        call.out_dtype
-    )
+    return total.astype(call.out_dtype)
 
 
 def _update_lines(task: Task, structure: Structure, dtype: np.dtype) -> None:
-    f, numbers, (u, v, *old, result) = task.f, Numbers(task.f, dtype), task.pointers
+    f, numbers, (u, v, is_idle, *old, result) = task.f, Numbers(task.f, dtype), task.pointers
     n, terms = task.sizes(2)
     with f.range(task.size(task.part + 2), task.size(task.part + 3)) as j, f.range(0, terms) as t:
         line, factor = line_of(structure, j, n, n), numbers.load(v, t * n + j)
@@ -285,3 +294,7 @@ def _update_lines(task: Task, structure: Structure, dtype: np.dtype) -> None:
             column = numbers.load(u, t * n + i, entries, count)
             total = numbers.multiply_add(numbers.repeat(factor, entries), column, total)
             numbers.store(result, line.base + i, total, count)
+        if structure.kind == HERMITIAN:
+            with f.when(f.byte(is_idle).equals(0)):
+                diagonal = numbers.load(result, line.base + j)
+                numbers.store(result, line.base + j, numbers.real_part(diagonal))

@@ -53,6 +53,10 @@ class Encoding:
         return fmt is not None and not self.blocks_in_rows and fmt.bits < 8 and fmt.block == BLOCK
 
     @property
+    def is_slow_to_decode(self) -> bool:
+        return self.format is not None or self.dtype.itemsize == 1
+
+    @property
     def block(self) -> int:
         return self.format.block if self.format else BLOCK
 

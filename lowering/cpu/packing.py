@@ -89,13 +89,15 @@ def transposer(machine: Machine, dtype: np.dtype) -> Native:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Returns the columns of a square of vectors."""
-    square, lanes = list(rows), len(rows)
+    """Returns the columns of a square of vectors. An entry may take several lanes."""
+    square, lanes = list(rows), rows[0].lanes
+    per_entry = lanes // len(rows)
     # Each round swaps the off-diagonal corners of squares twice as large as the last.
-    for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        upper = [lanes + j - size if j & size else j for j in range(lanes)]
-        lower = [lanes + j if j & size else j + size for j in range(lanes)]
-        for i in (i for i in range(lanes) if not i & size):
+    for size in (1 << bit for bit in range(len(rows).bit_length() - 1)):
+        width = size * per_entry
+        upper = [lanes + j - width if j & width else j for j in range(lanes)]
+        lower = [lanes + j if j & width else j + width for j in range(lanes)]
+        for i in (i for i in range(len(rows)) if not i & size):
             x, y = square[i], square[i + size]
             square[i], square[i + size] = x.shuffle(upper, y), x.shuffle(lower, y)
     return square

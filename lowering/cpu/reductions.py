@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jblas.lowering.cpu import batched
-from jblas.lowering.cpu.arithmetic import DotProduct, Numbers, Total
+from jblas.lowering.cpu.arithmetic import DotProduct, Numbers, Total, swap_parts
 from jblas.lowering.cpu.batched import Task
-from jblas.lowering.cpu.builder import CACHE_LINE
+from jblas.lowering.cpu.builder import CACHE_LINE, Variable
 from jblas.lowering.cpu.elementwise import emit
 from jblas.lowering.cpu.values import Value, type_for
 from jblas.lowering.kernel import Kernel, Target
@@ -34,7 +34,7 @@ _CHUNK = 4096
 _CHUNKS_PER_PART = 16
 
 # Each call walks one chunk, and yields the count of a short step and a vector of each operand.
-Walk = Callable[..., Iterator[tuple[Any, ...]]]
+Walk = Callable[[], Iterator[tuple[Any, ...]]]
 
 
 def _dot(numbers: Numbers, walk: Walk, conjugates: bool) -> Value:
@@ -52,15 +52,26 @@ def _asum(numbers: Numbers, walk: Walk) -> Value:
 
 
 def _nrm2(numbers: Numbers, walk: Walk) -> Value:
-    f, zero = numbers.f, numbers.zeros(1).lane(0)
-    largest, squares = Total(numbers, zero, 1, Value.max), Total(numbers, zero, 1)
-    for _, x in walk(0, of=2):
-        largest.include(abs(x))
-    scale = emit(f, norm_scale, largest.result())
-    for _, x in walk(1, of=2):
-        scaled = x * scale.lane(0).splat(x.lanes)
-        squares.include(scaled * scaled)
-    return f.square_root(squares.result()) / scale
+    f, zero, info = numbers.f, numbers.zeros(1).lane(0), np.finfo(numbers.real)
+
+    def sum_of_squares(scale: Value | None) -> Value:
+        squares = Total(numbers, zero, 1)
+        for _, x in walk():
+            scaled = x if scale is None else x * scale.lane(0).splat(x.lanes)
+            squares.include(scaled * scaled)
+        return squares.result()
+
+    plain = sum_of_squares(None)
+    norm = Variable(f, f.square_root(plain))
+    # From this sum up, the squares that underflow are far below its rounding error.
+    least = math.sqrt(info.smallest_normal)
+    with f.when(~((plain.lane(0) >= least) & (plain.lane(0) < math.inf))):
+        largest = Total(numbers, zero, 1, Value.max)
+        for _, x in walk():
+            largest.include(abs(x))
+        scale = emit(f, norm_scale, largest.result())
+        norm.value = f.square_root(sum_of_squares(scale)) / scale
+    return norm.value
 
 
 def _greatest_key(numbers: Numbers, walk: Walk, greatest: bool) -> Value:
@@ -69,7 +80,7 @@ def _greatest_key(numbers: Numbers, walk: Walk, greatest: bool) -> Value:
     best = Total(numbers, f.constant(least, type_for(integer)), 1, Value.max)
     for count, x in walk():
         if numbers.lanes_per_entry == 2:
-            x = emit(f, complex_size, x, numbers.swap_parts(x))
+            x = emit(f, complex_size, x, swap_parts(x))
         keys = emit(f, functools.partial(size_key, greatest=greatest), x)
         if count is not None:
             keys = f.first_lanes(keys.type, count * numbers.lanes_per_entry).select(keys, least)
@@ -93,12 +104,11 @@ def _reduce_chunks(task: Task, routine: str, stored: np.dtype, result_dtype: np.
     first = task.part * _CHUNKS_PER_PART
     with f.range(first, (first + _CHUNKS_PER_PART).min(n.ceil_div(_CHUNK))) as chunk:
 
-        def walk(index: int = 0, of: int = 1) -> Iterator[tuple[Any, ...]]:
+        def walk() -> Iterator[tuple[Any, ...]]:
             start = chunk * _CHUNK
             for i, entries, count in numbers.steps(start, (start + _CHUNK).min(n)):
-                # The walks share the fetching of the next chunk, which keeps memory busy.
-                ahead = (start + _CHUNK + (i - start + index * _CHUNK) // of) * stored.itemsize
-                for offset in range(0, entries * stored.itemsize // of, CACHE_LINE):
+                ahead = (i + _CHUNK) * stored.itemsize
+                for offset in range(0, entries * stored.itemsize, CACHE_LINE):
                     for x in vectors:
                         f.prefetch(x + ahead + offset, into_first_level=False)
                 yield count, *(numbers.load(x, i, entries, count, stored) for x in vectors)
@@ -106,7 +116,7 @@ def _reduce_chunks(task: Task, routine: str, stored: np.dtype, result_dtype: np.
         f.store(result + chunk * result_dtype.itemsize, _REDUCERS[routine](numbers, walk))
 
 
-def _run(call: Reduction, _: Target) -> Array:
+def _run(call: Reduction, target: Target) -> Array:
     n, wide = call.sizes["n"], compute_dtype(call.x.dtype)
     real = real_dtype(wide)
     dtype = {Dot: wide, Asum: real, Nrm2: real, Extremum: bits_dtype(real)}[type(call)]
@@ -123,8 +133,8 @@ def _run(call: Reduction, _: Target) -> Array:
         ),
         parts=-(-chunks // _CHUNKS_PER_PART),
     )
-    if isinstance(call, Nrm2):
-        return call.replace(x=partial).reference()
+    if isinstance(call, Nrm2) and chunks > 1:
+        return _run(call.replace(x=partial), target)
     if not isinstance(call, Extremum):
         return partial.sum(-1).astype(call.out_dtype)
     # The first chunk with the greatest key holds the answer.
@@ -136,8 +146,12 @@ def _run(call: Reduction, _: Target) -> Array:
 
 
 def _declines_auto(call: Reduction, _: Target) -> str | None:
+    n = call.sizes["n"]
+    # XLA reads each vector twice for a norm, however short it is.
+    if isinstance(call, Nrm2) and n >= 8:
+        n *= math.prod(call.batch_shape)
     # A search ends with XLA's search of one chunk, so it needs several to gain.
-    if call.sizes["n"] < (4 if isinstance(call, Extremum) else 1) * _CHUNK:
+    if n < (4 if isinstance(call, Extremum) else 1) * _CHUNK:
         return "XLA can fuse a short reduction with its neighbours"
     return None
 

@@ -21,12 +21,14 @@ from jblas.primitives.structure import BAND, FULL, PACKED, TRIANGULAR
 # With fewer vectors, one pass over the matrix for each is faster than decoding it.
 _MANY_VECTORS = 8
 _TINY_MATRIX = 16
+# Register tiles would cover most of such a matrix anyway.
+_SMALL_TRIANGLE = 64
 
 
 def _run_gemm(call: Product) -> Array:
     structure, a = call.structure, call.a
     if structure.is_mirrored and structure.storage == FULL:
-        a = rearrange.dense(structure, a)
+        a = rearrange.dense(structure, a, in_place=False)
     else:
         a = structure.dense(a)
     return call.as_gemm(a).bind()
@@ -52,13 +54,20 @@ def _run_triangular(call: OnVectors) -> Array:
 
 
 def _run_half_gemm(call: Update) -> Array:
-    call, structure, raw = call.with_real_alpha(), call.structure, None
-    for pair in call.pairs():
-        gemm = call.as_gemm(*pair).replace(c=raw)
+    call, structure = call.with_real_alpha(), call.structure
+    gemm = call.as_gemm(*call.pairs()[0])
+    if call.both_ways:
+        # The second product is the mirror image of the first, and one whole beats two halves.
+        mirrored = structure.replace(uplo=None)
+        return call.finish(rearrange.dense(mirrored, gemm.bind(), in_place=True))
+    if call.sizes["n"] <= _SMALL_TRIANGLE:
+        raw = gemm.bind()
+    else:
         run = run_openblas if crossovers.fastest(gemm)[0] == "openblas" else run_blocked
         raw = run(gemm, structure.uplo or "L")
-    assert raw is not None
-    return call.finish(raw if structure.uplo else rearrange.dense(structure.replace(uplo="L"), raw))
+    if not structure.uplo:
+        raw = rearrange.dense(structure.replace(uplo="L"), raw, in_place=True)
+    return call.finish(raw)
 
 
 def _is_few(call: OnVectors) -> bool:
@@ -79,6 +88,9 @@ def _kernel(
         # XLA's own solve is a call that nothing fuses with either.
         if _is_tiny(call) and not isinstance(call, Solve):
             return "XLA can fuse so small a call with its neighbours"
+        is_band_product = isinstance(call, Product) and _is_band(call)
+        if is_band_product and call.sizes["n"] < _TINY_MATRIX and not is_complex(call.raw_dtype):
+            return "its diagonals do not fill a vector"
         return None
 
     return Kernel(

@@ -21,16 +21,28 @@ from jblas.primitives.gemm import Gemm
 # Multiply-adds that repay waking one more thread. A few rows take as long as about eight.
 _WORK_PER_THREAD = 2_000_000
 _LEAST_ROWS = 8
+_SMALL_RESULT, _DEEP = 128 * 128, 16
 
 
 def run(call: Gemm, method: Method) -> Array:
     """Computes a call with `method`, and with its epilogue fused where the dtypes allow."""
+    (m, n, k), entries = call.mnk, math.prod(call.batch_shape)
+    # A small result has too few tiles for the threads, so they share the contraction.
+    is_deep = entries * m * n <= _SMALL_RESULT and k >= _DEEP * max(m, n) and not call.mx_operands
+    pieces = workers_for(entries, m, n, k) if is_deep else 1
+    if pieces > 1:
+        sums = _run_tiles(call.without_epilogue(), method, -(-k // pieces))
+        return call.finish(sums.reshape(*sums.shape[:-2], -1, m, n).sum(-3))
     if not Finish.can_fuse(call) and not Finish.of(call).does_nothing:
-        return call.finish(run(call.without_epilogue(), method))
-    m, n, k = call.mnk
-    entries = math.prod(call.batch_shape)
-    workers = workers_for(entries, m, n, k)
-    rows, columns = tile_shape(m, n, entries, workers, method.limits(m, n, k))
+        return call.finish(_run_tiles(call.without_epilogue(), method, k))
+    return _run_tiles(call, method, k)
+
+
+def _run_tiles(call: Gemm, method: Method, depth: int) -> Array:
+    """The sums over each `depth` terms of the contraction follow one another down the result."""
+    (m, n, k), entries = call.mnk, math.prod(call.batch_shape)
+    workers, pieces = workers_for(entries, m, n, k), -(-k // depth)
+    rows, columns = tile_shape(m, n, entries, 1 if pieces > 1 else workers, method.limits(m, n, k))
     tiles = -(-m // rows) * -(-n // columns)
 
     areas = scratch_areas(
@@ -42,10 +54,10 @@ def run(call: Gemm, method: Method) -> Array:
         _tile_task,
         (method, finish),
         operands,
-        jax.ShapeDtypeStruct(call.shape, call.out_dtype),
+        jax.ShapeDtypeStruct((*call.batch_shape, pieces * m, n), call.out_dtype),
         batch_rank=len(call.batch_shape),
-        sizes=[m, n, k, rows, columns, *itertools.accumulate(areas[:-1], initial=0)],
-        parts=tiles,
+        sizes=[m, n, k, depth, rows, columns, *itertools.accumulate(areas[:-1], initial=0)],
+        parts=tiles * pieces,
         workers=workers,
         scratch_bytes=sum(areas),
     )
@@ -84,23 +96,34 @@ def tile_shape(m: int, n: int, entries: int, workers: int, limits: TileLimits) -
 
 def _tile_task(task: Task, method: Method, finish: Finish) -> None:
     f, pointers = task.f, iter(task.pointers)
-    m, n, k, tile_rows, tile_columns, *offsets = task.sizes(5 + SCRATCH_AREAS)
+    m, n, k, depth, tile_rows, tile_columns, *offsets = task.sizes(6 + SCRATCH_AREAS)
     areas = tuple(task.scratch + offset for offset in offsets)
 
     index = task.parts - 1 - task.part if method.last_tile_first else task.part
-    rows, columns = tile_spans(index, m, n, tile_rows, tile_columns)
+    pieces = k.ceil_div(depth)
+    rows, columns = tile_spans(index // pieces, m, n, tile_rows, tile_columns)
+    piece = index % pieces
 
-    a, b = stored(method.a, pointers, m, k), stored(method.b, pointers, n, k)
+    a, b = (
+        _from_term(x, stored(x, pointers, free, k), piece * depth)
+        for x, free in ((method.a, m), (method.b, n))
+    )
     terms = {name: next(pointers) for name, _ in finish.terms}
-    output = finish.output(f, next(pointers), n, terms)
+    output = finish.output(f, next(pointers) + piece * m * n * finish.out_dtype.itemsize, n, terms)
 
-    tile = Tile(a, b, rows, columns, k, areas, f.address(0), output)
+    tile = Tile(a, b, rows, columns, (k - piece * depth).min(depth), areas, f.address(0), output)
     extreme = has_extreme_scales(f, method, tile)
     for twin in variants(method)[1:]:
         with f.when(extreme):
             multiply(f, twin, finish, tile)
     with f.when(~extreme):
         multiply(f, method, finish, tile)
+
+
+def _from_term(encoding: Encoding, matrix: Stored, term: Value) -> Stored:
+    """Skips the start of the contraction. For an MX matrix, `term` must be 0."""
+    step = encoding.dtype.itemsize * (1 if encoding.k_is_columns else matrix.columns)
+    return matrix._replace(data=matrix.data + term * step)
 
 
 def tile_spans(index: Value, m: Value, n: Value, height: Value, width: Value) -> tuple[Span, Span]:

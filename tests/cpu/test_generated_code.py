@@ -114,6 +114,10 @@ def test_generators_compile_for_arm(monkeypatch):
     for name, format in (("skinny", "mxfp4"), ("blocked", "mxfp8_e4m3/free"), ("small", "float32")):
         call = Problem(3, 70, 100, "bfloat16", format, "NT", "bias", "gelu").call()
         jax.eval_shape(lambda call, name=name: KERNELS[name].run(call, Target("cpu")), call)
+    for name, rows in (("small", 3), ("complex_vector", 1), ("skinny", 16)):
+        kinds = ("float32", "mxfp4") if name == "skinny" else ("complex64",) * 2
+        call = Problem(rows, 70, 100, *kinds, "NT").call()
+        jax.eval_shape(lambda call, name=name: KERNELS[name].run(call, Target("cpu")), call)
     a = jax.ShapeDtypeStruct((40, 40), np.float32)
     with jblas.use_backend("native"):
         for format, axis in (("mxfp4", 1), ("nvfp4", 0), ("mxfp6_e2m3", 1)):
