@@ -18,10 +18,10 @@ from jblas.mx.array import MXArray
 from jblas.mx.convert import dequantize
 from jblas.mx.recipe import Recipe, check_recipe
 from jblas.mx.straight_through import quantized_product
+from jblas.primitives.arrays import regroup
 from jblas.primitives.dtypes import F64, INT8, INT32, compute_dtype, is_complex, real_dtype
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import precision_level
-from jblas.primitives.routine import regroup
 
 _ROUTINE = "dot_general"
 Axes = tuple[int, ...]

@@ -6,9 +6,9 @@ from jax.typing import ArrayLike
 
 from jblas.arguments import letter
 from jblas.dispatch import check_packed_order, dispatch, fitted, triangle
+from jblas.primitives.arrays import conjugate
 from jblas.primitives.elementwise import Repack, Scale
 from jblas.primitives.epilogue import Epilogue
-from jblas.primitives.product import conjugate
 from jblas.primitives.structure import FULL, PACKED, TRIANGULAR, Structure
 
 

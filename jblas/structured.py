@@ -7,9 +7,11 @@ from jax import Array
 
 from jblas.arguments import letter
 from jblas.dispatch import check_packed_order, dispatch, fitted, require_real, triangle
+from jblas.primitives.arrays import conjugate
 from jblas.primitives.dtypes import is_complex
+from jblas.primitives.on_vectors import OnVectors
 from jblas.primitives.precision import precision_level
-from jblas.primitives.product import OnVectors, Update, conjugate
+from jblas.primitives.product import Update
 from jblas.primitives.structure import HERMITIAN, PACKED, Structure
 
 

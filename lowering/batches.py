@@ -10,7 +10,7 @@ from jax import lax
 from jblas.lowering.kernel import C
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.storage import BlockScaled
-from jblas.primitives.product import OnVectors
+from jblas.primitives.on_vectors import OnVectors
 
 
 def fold_batch(call: C) -> C:

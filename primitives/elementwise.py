@@ -38,9 +38,8 @@ class Scale(Elementwise):
         return Signature({"factors": {None: "", "L": "m", "R": "n"}[self.side], "x": axes}, axes)
 
     def argument_name(self, operand: str) -> str:
-        return ({"factors": "x", "x": "a"} if self.side else {"factors": "alpha", "x": "x"})[
-            operand
-        ]
+        names = {"factors": "x", "x": "a"} if self.side else {"factors": "alpha", "x": "x"}
+        return names[operand]
 
     def reference(self) -> Array:
         factors, x = (v.astype(compute_dtype(self.out_dtype)) for v in (self.factors, self.x))

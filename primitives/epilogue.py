@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 from jblas.primitives.activations import ACTIVATIONS
+from jblas.primitives.arrays import conform
 from jblas.primitives.dtypes import compute_dtype
-from jblas.primitives.routine import Call, conform, flag, primitive
+from jblas.primitives.routine import Call, flag, primitive
 from jblas.primitives.signature import Signature
 
 
@@ -76,6 +77,10 @@ class WithEpilogue(Call):
     def merge(self, updated: Array, kept: Array | None = None) -> Array:
         """Takes from `updated` what the routine writes, and the rest from `kept` or else zero."""
         return updated
+
+    def bias_rows(self, bias: Array, like: Any) -> Array:
+        """Gives each row its bias, in an array that broadcasts to the type `like`."""
+        return bias[..., None, :]
 
     def signature(self) -> Signature:
         axes = self.result_axes
@@ -148,14 +153,15 @@ class WithEpilogue(Call):
             terms.append(self._through_c(tangents["c"].astype(wide)))
         if "beta" in tangents and self.c is not None:
             terms.append(self.scale(tangents["beta"], self.merge(self.c)))
-        if "bias" in tangents:
-            terms.append(tangents["bias"][..., None, :])
 
         total = (self.replace(activation=None, out_dtype=wide) if self.activation else self).bind()
         sum_type = jax.typeof(total).update(dtype=wide)
+        if "bias" in tangents:
+            terms.append(self.bias_rows(tangents["bias"].astype(wide), sum_type))
         tangent = functools.reduce(operator.add, [conform(term, sum_type) for term in terms])
         if self.activation:
             total, tangent = jax.jvp(ACTIVATIONS[self.activation], (total,), (tangent,))
+            total = self.merge(total)
         return total.astype(self.out_dtype), tangent.astype(self.out_dtype)
 
     def _through_c(self, x: Array) -> Array:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jblas.primitives.arrays import merge_batch
 from jblas.primitives.dtypes import BF16, E4M3, E5M2, F16, F32, F64, INT8, compute_dtype, is_complex
 from jblas.primitives.epilogue import WithEpilogue
 from jblas.primitives.mx.extreme import banded_product, scales_are_ordinary
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import XLA_PRECISION
-from jblas.primitives.routine import flag, fold_batch, primitive
+from jblas.primitives.routine import flag, primitive
 from jblas.primitives.signature import mesh_of
 
 
@@ -143,8 +144,7 @@ class Gemm(WithEpilogue):
         product = Gemm(
             a=a,
             b=b,
-            trans_a="N" if a_axis == -1 else "T",
-            trans_b="N" if b_axis == -2 else "T",
+            **trans_flags(a_axis, b_axis),
             alpha=alpha,
             out_dtype=aval.dtype if rounds_now else compute_dtype(*types),
             precision=self.precision,
@@ -201,6 +201,11 @@ class StackedGemm(WithEpilogue):
         return self._each_product().transpose_raw(name, cotangent, aval)
 
 
+def trans_flags(a_axis: int, b_axis: int) -> dict[str, Any]:
+    """The flags that contract these axes: the inverse of `Gemm.k_axes`."""
+    return {"trans_a": "N" if a_axis == -1 else "T", "trans_b": "N" if b_axis == -2 else "T"}
+
+
 def _summed_over(call: Gemm, axes: list[int], aval: Any) -> Array:
     """Binds a call, sums it over some batch axes that keep size 1, and shards it like `aval`."""
     mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(call)])
@@ -222,7 +227,7 @@ def _product_flags(call: Gemm | StackedGemm) -> dict[str, Any]:
 
 def _joined(call: Gemm, axes: list[int]) -> Gemm:
     """Merges some batch axes into the contraction."""
-    a, b = (fold_batch(x, axes, k) for x, k in zip((call.a, call.b), call.k_axes, strict=True))  # type: ignore[arg-type]
+    a, b = (merge_batch(x, axes, k) for x, k in zip((call.a, call.b), call.k_axes, strict=True))  # type: ignore[arg-type]
     return call.replace(a=a, b=b)
 
 

@@ -4,9 +4,6 @@
 """
 
 import dataclasses
-import functools
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jblas.primitives.activations import ACTIVATIONS
+from jblas.primitives.arrays import conform, merge_batch
 from jblas.primitives.dtypes import compute_dtype, is_complex
 from jblas.primitives.epilogue import WithEpilogue
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.extreme import scales_are_ordinary
 from jblas.primitives.mx.storage import BlockScaled, Matrix
-from jblas.primitives.routine import conform, flag, fold_batch, primitive
+from jblas.primitives.routine import flag, primitive
 from jblas.primitives.signature import Signature
+from jblas.primitives.strips import Strip, over_strips
 
 MOST_ROWS = 2**31 - 1
 
@@ -70,69 +68,12 @@ class Grouped(WithEpilogue):
     def _shared_flags(self) -> dict[str, Any]:
         return {"precision": self.precision, "backend": self.backend}
 
-    def _over_strips(self, add: Callable[["_Strip", Array], Array], dtype: Any) -> Array:
-        """Builds the result from zeros, with one `add` for each few rows of each group."""
+    def _over_strips(self, add: Callable[[Strip, Array], Array], dtype: Any) -> Array:
+        """Builds the result from zeros, with one `add` for each strip."""
         result = jnp.zeros(self.shape, dtype)
         if any(size == 0 for axis, size in self.sizes.items() if axis != "k") or not result.size:
             return result
-        m, groups = self.sizes["m"], self.sizes["g"]
-        # Strips of the mean group size waste at most half of the arithmetic.
-        height = -(-m // groups)
-        batch = self.group_sizes.shape[:-1]
-        all_offsets = self.offsets().reshape(-1, groups + 1)
-
-        def one_entry(entry: Array, result: Array) -> Array:
-            offsets = all_offsets[entry]
-            indices = jnp.unravel_index(entry, batch)
-            where = [None if n == 1 else i for i, n in zip(indices, batch, strict=True)]
-
-            def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-                row, result = state
-                group = (offsets[1:] <= row).sum(dtype=jnp.int32)
-                end = row + jnp.minimum(offsets[group + 1] - row, height)
-                start = jnp.minimum(row, m - height)
-                rows = start + jnp.arange(height, dtype=jnp.int32)[:, None]
-                return end, add(_Strip(where, group, start, (row <= rows) & (rows < end)), result)
-
-            return lax.while_loop(lambda s: s[0] < offsets[-1], step, (jnp.int32(0), result))[1]
-
-        return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(batch)), one_entry, result)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Strip:
-    """Rows from `start` on, of which `live` marks those of `group` that are due.
-
-    `entry` has an index for each batch axis along which the group sizes vary.
-    """
-
-    entry: list[Array | None]
-    group: Array
-    start: Array
-    live: Array
-
-    def _corner(self, x: Array, first: Array) -> list[Array]:
-        starts = [0 if i is None else i for i in self.entry]
-        return [jnp.int32(i) for i in (*starts, first, *[0] * (x.ndim - len(starts) - 1))]
-
-    def _take(self, x: Array, first: Array, count: Any) -> Array:
-        # Starts are clamped, so an axis of size 1 broadcasts.
-        batch = [n if i is None else 1 for i, n in zip(self.entry, x.shape, strict=False)]
-        shape = [*batch, count, *x.shape[len(batch) + 1 :]]
-        return lax.dynamic_slice(x, self._corner(x, first), shape)
-
-    def rows_of(self, x: Array) -> Array:
-        return self._take(x, self.start, self.live.shape[0])
-
-    def group_of(self, x: Any) -> Any:
-        return jax.tree.map(lambda x: self._take(x, self.group, 1).squeeze(len(self.entry)), x)
-
-    def with_rows(self, x: Array, rows: Array) -> Array:
-        rows = jnp.where(self.live, rows, self.rows_of(x))
-        return lax.dynamic_update_slice(x, rows, self._corner(x, self.start))
-
-    def with_group(self, x: Array, matrix: Array) -> Array:
-        return lax.dynamic_update_slice(x, matrix[..., None, :, :], self._corner(x, self.group))
+        return over_strips(self.offsets(), self.sizes["m"], add, result)
 
 
 @primitive("grouped_gemm")
@@ -156,14 +97,14 @@ class GroupedGemm(Grouped):
         bias = "gn" if self.bias_per_group else "n"
         return Signature({**self.raw_axes(), "group_sizes": "g", "bias": bias}, "mn")
 
-    def one_group(self, strip: _Strip | None = None) -> Gemm:
+    def one_group(self, strip: Strip | None = None) -> Gemm:
         """The gemm of a strip, or by default of all rows with the first matrix.
 
         The latter tells a kernel the dtypes, layouts and epilogue that it has to handle.
         """
         if strip is None:
             first, rows = jnp.int32(0), jnp.ones((self.sizes["m"], 1), bool)
-            strip = _Strip([None] * len(self.batch_shape), first, first, rows)
+            strip = Strip([None] * len(self.batch_shape), first, first, rows)
         return Gemm(
             a=strip.rows_of(self.a),
             b=strip.group_of(self.b),
@@ -208,8 +149,8 @@ class GroupedGemm(Grouped):
             used = used.map(lambda leaf: jnp.take_along_axis(leaf, groups, -3, mode="clip"))
         return lax.cond(scales_are_ordinary(used), kernel, GroupedGemm.reference, self)
 
-    def _bias_rows(self, bias: Array, like: Any) -> Array:
-        """Gives each row its bias. As a product, the transpose of this sums in a fixed order."""
+    def bias_rows(self, bias: Array, like: Any) -> Array:
+        # As a product, the transpose of this sums in a fixed order.
         if not self.bias_per_group:
             return self.merge(conform(bias[..., None, :], like))
         call = GroupedGemm(
@@ -221,29 +162,13 @@ class GroupedGemm(Grouped):
         )
         return call.placed_like(like).bind()
 
-    def jvp(self, tangents: Mapping[str, Array]) -> tuple[Array, Array]:
-        wide = self.epilogue_dtype
-        # A 16-bit result has a 16-bit cotangent, which keeps the backward products 16-bit too.
-        narrow = self.out_dtype if self.out_dtype.itemsize == 2 else wide
-        raw = self.without_epilogue().replace(out_dtype=narrow)
-        terms = [raw.raw_tangent(name, tangents[name]) for name in "ab" if name in tangents]
-        total = (self.replace(activation=None, out_dtype=wide) if self.activation else self).bind()
-        sum_type = jax.typeof(total).update(dtype=wide)
-        if "bias" in tangents:
-            terms.append(self._bias_rows(tangents["bias"].astype(wide), sum_type))
-        tangent = functools.reduce(operator.add, [conform(term, sum_type) for term in terms])
-        if self.activation:
-            total, tangent = jax.jvp(ACTIVATIONS[self.activation], (total,), (tangent,))
-            total = self.merge(total)
-        return total.astype(self.out_dtype), tangent.astype(self.out_dtype)
-
     def transpose(self, cotangent: Array, linear: Mapping[str, Any]) -> Mapping[str, Array]:
         found = dict(super().transpose(cotangent, {n: x for n, x in linear.items() if n != "bias"}))
         if "bias" in linear:
             bias = linear["bias"].update(dtype=self.epilogue_dtype)
             like = jax.typeof(cotangent).update(dtype=bias.dtype)
             transposed = jax.linear_transpose(
-                lambda x: conform(self._bias_rows(x, like), like), bias
+                lambda x: conform(self.bias_rows(x, like), like), bias
             )
             (found["bias"],) = transposed(cotangent.astype(bias.dtype))
         return found
@@ -272,7 +197,7 @@ class GroupedGemm(Grouped):
         """Joins each group's rows along some batch axes, to avoid a gradient for each entry."""
 
         def joined(x: Array) -> Array:
-            return fold_batch(jnp.broadcast_to(x, (*self.batch_shape, *x.shape[-2:])), axes, -2)
+            return merge_batch(jnp.broadcast_to(x, (*self.batch_shape, *x.shape[-2:])), axes, -2)
 
         order = jnp.argsort(joined(self.row_groups()[..., None]), -2)
         sizes = jnp.broadcast_to(jnp.diff(self.offsets()), (*self.batch_shape, self.sizes["g"]))
@@ -306,7 +231,7 @@ class GroupedOuter(Grouped):
         )
 
     def reference(self) -> Array:
-        def add(strip: _Strip, result: Array) -> Array:
+        def add(strip: Strip, result: Array) -> Array:
             a, b = (jnp.where(strip.live, strip.rows_of(x), 0) for x in (self.a, self.b))
             part = self.one_group().replace(a=a, b=b).without_epilogue().reference()
             return strip.with_group(result, strip.group_of(result) + part)

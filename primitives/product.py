@@ -2,9 +2,6 @@
 
 Each is the other's derivative, so they are defined together. Between them they are all of levels 2
 and 3 but gemm and the solves.
-
-A `layout` says how a dense operand holds its vectors: "n" for one, "nr" for its columns and "rn"
-for its rows.
 """
 
 import dataclasses
@@ -18,10 +15,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jblas.primitives import band
-from jblas.primitives.dtypes import compute_dtype, is_complex
-from jblas.primitives.epilogue import WithEpilogue
+from jblas.primitives.arrays import conjugate, merge_batch
+from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
-from jblas.primitives.routine import flag, fold_batch, primitive
+from jblas.primitives.on_vectors import OnVectors, Structured
+from jblas.primitives.routine import flag, primitive
 from jblas.primitives.structure import (
     BAND,
     FULL,
@@ -30,118 +28,11 @@ from jblas.primitives.structure import (
     PACKED,
     SYMMETRIC,
     TRIANGULAR,
-    Structure,
     pack,
     packed_coordinates,
     prefixes,
     take,
 )
-
-
-def conjugate(x: Any) -> Any:
-    return jnp.conj(x) if x is not None and is_complex(x.dtype) else x
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Structured(WithEpilogue):
-    structure: Structure = flag()
-    layout: str = flag(default="n")
-    precision: str = flag(default="full")
-
-    def vector_axes(self, axis: str) -> str:
-        return self.layout.replace("n", axis)
-
-    def length(self, vectors: Array) -> int:
-        return vectors.shape[-2 if self.layout == "nr" else -1]
-
-    def as_rows(self, vectors: Array) -> Array:
-        if self.layout == "n":
-            return vectors[..., None, :]
-        return vectors.mT if self.layout == "nr" else vectors
-
-    def from_rows(self, rows: Array) -> Array:
-        return rows[..., 0, :] if self.layout == "n" else rows.mT if self.layout == "nr" else rows
-
-    @property
-    def is_plain_gemm(self) -> bool:
-        return self.structure == Structure(GENERAL) and self.layout != "n"
-
-    def _settings(self) -> dict[str, Any]:
-        return {"precision": self.precision, "backend": self.backend}
-
-    def _cotangent_settings(self, aval: Any, *factors: Array | None) -> dict[str, Any]:
-        """For a call whose result is the cotangent of `aval`, which the factory will round."""
-        dtype = compute_dtype(*(x.dtype for x in (aval, *factors) if x is not None))
-        return {"out_dtype": dtype, **self._settings()}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OnVectors(Structured):
-    """Applies the matrix that `a` stores, or its inverse, to each vector of `x`."""
-
-    a: Array
-    x: Array
-    # Only for general and triangular matrices.
-    transposed: bool = flag(default=False)
-
-    def raw_axes(self) -> Mapping[str, str]:
-        return {"a": self.structure.axes, "x": self.vector_axes("m" if self.transposed else "n")}
-
-    @property
-    def result_axes(self) -> str:
-        return self.vector_axes("n" if self.transposed else "m")
-
-    def required_sizes(self) -> Mapping[str, int]:
-        is_packed = self.structure.storage == PACKED
-        return self.structure.required_sizes(self.length(self.x) if is_packed else self.a.shape[-1])
-
-    def argument_name(self, operand: str) -> str:
-        names = {"c": "y"} if self.layout == "n" else {"x": "b"}
-        return (
-            "ab" if (operand, self.structure.prefix) == ("a", "gb") else names.get(operand, operand)
-        )
-
-    def as_gemm(self, dense: Array) -> Gemm:
-        """The product with a dense matrix. Its result has one row if the layout is "n"."""
-        x, c = (v if v is None or self.layout != "n" else self.as_rows(v) for v in (self.x, self.c))
-        if self.layout == "nr":
-            factors: Any = {"a": dense, "b": x, "trans_a": "T" if self.transposed else "N"}
-        else:
-            factors = {"a": x, "b": dense, "trans_b": "N" if self.transposed else "T"}
-        terms: Any = {"alpha": self.alpha, "c": c, "beta": self.beta, "out_dtype": self.out_dtype}
-        return Gemm(**factors, **terms, **self._settings())
-
-    def oriented(self, *, transposed: bool, conjugated: bool = False) -> Array:
-        """Binds the call with its matrix transposed, conjugated or both. No matrix is copied."""
-        if self.structure.kind == HERMITIAN:
-            conjugated ^= transposed
-        call = self.replace(
-            transposed=self.transposed ^ (transposed and not self.structure.is_mirrored)
-        )
-        if not conjugated or not is_complex(self.a.dtype):
-            return call.bind()
-        others = {name: conjugate(x) for name, x in call.operands.items() if name != "a"}
-        return conjugate(call.replace(**others).bind())
-
-    def transpose_vectors(self, cotangent: Array, aval: Any) -> Array:
-        settings = self._cotangent_settings(aval, self.a, self.alpha, cotangent)
-        return self.replace(x=cotangent, c=None, beta=None, **settings).oriented(transposed=True)
-
-    def tangent_of_matrix(self, tangent: Array) -> "Product":
-        """The product with the tangent of the matrix, whose diagonal is 0 where that is 1."""
-        structure = self.structure
-        if structure.unit:
-            tangent = structure.on_diagonal(tangent, lambda _: 0)
-        return Product(
-            a=tangent,
-            x=self.x,
-            alpha=self.alpha,
-            structure=structure.replace(unit=False),
-            layout=self.layout,
-            transposed=self.transposed,
-            out_dtype=self.out_dtype,
-            **self._settings(),
-        )
 
 
 @primitive(
@@ -162,6 +53,21 @@ class Product(OnVectors):
     def routine(self) -> str:
         return self.structure.prefix + ("mv" if self.layout == "n" else "mm")
 
+    @staticmethod
+    def with_tangent(call: OnVectors, tangent: Array) -> "Product":
+        """The product with the tangent of a call's matrix, whose diagonal is 0 where that is 1."""
+        structure = call.structure
+        return Product(
+            a=structure.on_diagonal(tangent, lambda _: 0) if structure.unit else tangent,
+            x=call.x,
+            alpha=call.alpha,
+            structure=structure.replace(unit=False),
+            layout=call.layout,
+            transposed=call.transposed,
+            out_dtype=call.out_dtype,
+            **call._settings(),
+        )
+
     def bind(self) -> Array:
         return self.as_gemm(self.a).bind() if self.is_plain_gemm else super().bind()
 
@@ -173,7 +79,7 @@ class Product(OnVectors):
         return self.finish(self.from_rows(rows))
 
     def raw_tangent(self, name: str, tangent: Array) -> Array:
-        return (self.tangent_of_matrix(tangent) if name == "a" else self.replace(x=tangent)).bind()
+        return (self.with_tangent(self, tangent) if name == "a" else self.replace(x=tangent)).bind()
 
     def transpose_raw(self, name: str, cotangent: Array, aval: Any) -> Array:
         if name == "x":
@@ -210,7 +116,7 @@ class Product(OnVectors):
         layout = "rn" if self.layout == "n" else self.layout
         g, x = (self.as_rows(v) if self.layout == "n" else v for v in (g, x))
         axis = layout.index("r") - 2
-        return fold_batch(g, shared, axis), fold_batch(x, shared, axis), alpha, layout
+        return merge_batch(g, shared, axis), merge_batch(x, shared, axis), alpha, layout
 
 
 @primitive(
@@ -346,11 +252,8 @@ class Update(Structured):
         # ways, G + G^T takes the place of G. Stored as a triangle, it has G's diagonal doubled.
         if self.y is None:
             raise TypeError(f"{self.routine}: this call is not linear in {self.argument_name('x')}")
-        structure, g, alpha = (
-            self.structure,
-            self.structure.with_real_diagonal(cotangent),
-            self.alpha,
-        )
+        structure, alpha = self.structure, self.alpha
+        g = structure.with_real_diagonal(cotangent)
         if not structure.uplo:
             structure = structure if self.both_ways else structure.replace(kind=GENERAL)
         elif self.both_ways:

@@ -177,6 +177,5 @@ def _rescaling(weight: Array) -> Array:
         return size / step(size) ** 2, g * step(size)
 
     size = lax.stop_gradient(jnp.abs(weight))
-    return lax.while_loop(lambda s: (step(s[0]) != 1).any(), rescale, (size, jnp.ones_like(size)))[
-        1
-    ]
+    _, g = lax.while_loop(lambda s: (step(s[0]) != 1).any(), rescale, (size, jnp.ones_like(size)))
+    return g

@@ -9,8 +9,7 @@ check, batching, sharding, the XLA lowering and default derivatives.
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -19,9 +18,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
-from jblas.primitives.dtypes import C128, F64, is_complex
+from jblas.primitives.arrays import conform
+from jblas.primitives.dtypes import C128, F64
 from jblas.primitives.settings import NO_LIMITS, Limits, current_backend, current_limits
 from jblas.primitives.signature import (
     Signature,
@@ -229,43 +229,11 @@ def lower_with(run: Callable[[Any, NamedSharding], Any], ctx: Any, *values: Any,
         return mlir.lower_fun(compute, multiple_results=len(ctx.avals_out) > 1)(ctx, *values)
 
 
-def fold_batch(x: Array, batch_axes: list[int], core_axis: int) -> Array:
-    """Merges `batch_axes` into a core axis, counted from the end, and leaves them with size 1."""
-    if not batch_axes:
-        return x
-    target = x.ndim + core_axis
-    groups = [[] if axis in batch_axes else [axis] for axis in range(x.ndim)]
-    groups[target] = [*batch_axes, target]
-    return regroup(x, groups)
-
-
-def regroup(x: Array, groups: Sequence[Sequence[int]]) -> Array:
-    """Returns `x` with one axis for each group of its axes, which has their sharding."""
-    sharding = jax.typeof(x).sharding
-    spec = [tuple(jax.tree.leaves([sharding.spec[i] for i in group])) or None for group in groups]
-    x = x.transpose([axis for group in groups for axis in group])
-    sizes = iter(x.shape)
-    return lax.reshape(
-        x,
-        [math.prod(next(sizes) for _ in group) for group in groups],
-        out_sharding=sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None,
-    )
-
-
-def conform(x: Array, aval: Any) -> Array:
-    """Broadcasts, casts and places a derivative so that it has the type `aval`."""
-    x = (x if is_complex(aval.dtype) else jnp.real(x)).astype(aval.dtype)
-    x = lax.expand_dims(x, range(aval.ndim - x.ndim))
-    if not aval.sharding.mesh.explicit_axes:
-        return jnp.broadcast_to(x, aval.shape)
-    return lax.broadcast_in_dim(x, aval.shape, range(aval.ndim), out_sharding=aval.sharding)
-
-
 def _varying_axes(x: Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _jitted(p: Primitive, form: Form) -> Callable[..., Array]:
     return jax.jit(functools.partial(p.bind, form=form))
 

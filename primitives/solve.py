@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.primitives import band
-from jblas.primitives.product import OnVectors
-from jblas.primitives.routine import conform, primitive
+from jblas.primitives.arrays import conform
+from jblas.primitives.on_vectors import OnVectors
+from jblas.primitives.product import Product
+from jblas.primitives.routine import primitive
 from jblas.primitives.structure import BAND, TRIANGULAR, prefixes
 
 
@@ -55,7 +57,7 @@ class Solve(OnVectors):
             sides.append(conform(tangents["x"], sum_type))
         if "a" in tangents:
             product = self.replace(x=self._where_read(u), alpha=None, out_dtype=wide)
-            sides.append(-conform(product.tangent_of_matrix(tangents["a"]).bind(), sum_type))
+            sides.append(-conform(Product.with_tangent(product, tangents["a"]).bind(), sum_type))
         if sides:
             terms.append(
                 self.replace(x=functools.reduce(operator.add, sides), out_dtype=wide).bind()

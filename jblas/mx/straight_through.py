@@ -20,11 +20,12 @@ from jblas.mx.array import MXArray
 from jblas.mx.convert import dequantize, quantize
 from jblas.mx.hadamard import rotate
 from jblas.mx.recipe import Recipe
+from jblas.primitives.arrays import conform, merge_batch
 from jblas.primitives.dtypes import F32
-from jblas.primitives.gemm import Gemm
+from jblas.primitives.gemm import Gemm, trans_flags
 from jblas.primitives.mx.formats import BLOCK
 from jblas.primitives.mx.storage import BlockScaled, Matrix
-from jblas.primitives.routine import Call, conform, flag, fold_batch, primitive
+from jblas.primitives.routine import Call, flag, primitive
 from jblas.primitives.settings import use_backend
 from jblas.primitives.signature import Signature
 
@@ -75,8 +76,7 @@ def _multiply(
         "out_dtype": out_dtype,
         "precision": precision,
     }
-    trans_a, trans_b = "N" if left.k_axis == -1 else "T", "N" if right.k_axis == -2 else "T"
-    product = Gemm(trans_a=trans_a, trans_b=trans_b, **shared)
+    product = Gemm(**trans_flags(left.k_axis, right.k_axis), **shared)
     return StraightThrough(
         result=(product if like is None else product.placed_like(like)).bind(),
         a_source=left.source,
@@ -220,7 +220,7 @@ def _fold_shared_batch(gradient: _Factor, other: _Factor, shape: tuple[int, ...]
 
     def fold(factor: _Factor) -> _Factor:
         value, source = jax.tree.map(
-            lambda x: fold_batch(x, axes, factor.k_axis), (factor.value, factor.source)
+            lambda x: merge_batch(x, axes, factor.k_axis), (factor.value, factor.source)
         )
         return _Factor(value, factor.k_axis, source)
 

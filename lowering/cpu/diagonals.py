@@ -11,7 +11,7 @@ from jblas.lowering.cpu.arithmetic import Numbers
 from jblas.lowering.cpu.batched import Task
 from jblas.lowering.cpu.builder import Variable
 from jblas.lowering.cpu.values import Value
-from jblas.primitives.product import OnVectors
+from jblas.primitives.on_vectors import OnVectors
 from jblas.primitives.structure import HERMITIAN, Structure
 
 # So much of the result stays in the first-level cache while every diagonal passes.

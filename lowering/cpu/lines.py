@@ -21,7 +21,8 @@ from jblas.lowering.cpu.batched import Task
 from jblas.lowering.cpu.builder import CACHE_LINE, Variable
 from jblas.lowering.cpu.values import Value
 from jblas.primitives.dtypes import is_complex
-from jblas.primitives.product import OnVectors, Update
+from jblas.primitives.on_vectors import OnVectors
+from jblas.primitives.product import Update
 from jblas.primitives.structure import BAND, FULL, HERMITIAN, PACKED, Structure
 
 _PREFETCH_BYTES = 2048

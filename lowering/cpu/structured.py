@@ -14,7 +14,8 @@ from jblas.lowering.kernel import Kernel
 from jblas.lowering.scipy_routines import LARGEST_SIZE
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.gemm import Gemm
-from jblas.primitives.product import OnVectors, Product, Update
+from jblas.primitives.on_vectors import OnVectors
+from jblas.primitives.product import Product, Update
 from jblas.primitives.solve import Solve
 from jblas.primitives.structure import BAND, FULL, PACKED, TRIANGULAR
 

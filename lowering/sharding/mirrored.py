@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.lowering.sharding.division import MeshAxes
-from jblas.primitives.product import Update, conjugate
+from jblas.primitives.arrays import conjugate
+from jblas.primitives.product import Update
 from jblas.primitives.structure import HERMITIAN
 
 

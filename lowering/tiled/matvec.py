@@ -21,8 +21,9 @@ from jblas.lowering.tiled.sweep import (
 )
 from jblas.lowering.tiled.tile import Tile
 from jblas.lowering.tiled.triangles import Stored
+from jblas.primitives.arrays import conjugate
 from jblas.primitives.epilogue import finish_tile
-from jblas.primitives.product import Product, conjugate
+from jblas.primitives.product import Product
 from jblas.primitives.structure import BAND, HERMITIAN
 
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblas.primitives.dtypes import F32, check_indices_fit
-from jblas.primitives.mx.formats import BLOCK, F32_MANTISSA_BITS, NAN_SCALE, SCALE_BIAS
+from jblas.primitives.mx.float_bits import FloatBits
+from jblas.primitives.mx.formats import BLOCK, F32_MANTISSA_BITS, NAN_SCALE
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 
 _SHIFT = 32
@@ -50,16 +51,12 @@ def banded_product(
             _band(_k_chunk(a, k_axes[0], chunk), a_band),
             _band(_k_chunk(b, k_axes[1], chunk), b_band),
         )
-        unshifted = part * _power_of_two(2 * _SHIFT * (a_band + b_band - 1))
+        unshifted = part * FloatBits(F32).power_of_two(2 * _SHIFT * (a_band + b_band - 1))
         return jnp.where(is_signs, jnp.where(jnp.isfinite(part), 0, part), unshifted)
 
     steps = jnp.int32(_PASSES * -(-a.shape[k_axes[0]] // _CHUNK))
     zeros = jnp.zeros(jax.eval_shape(contribution, steps).shape, F32)
     return lax.fori_loop(jnp.int32(0), steps, lambda step, total: total + contribution(step), zeros)
-
-
-def _power_of_two(exponent: Array) -> Array:
-    return lax.bitcast_convert_type((exponent.astype(jnp.int32) + SCALE_BIAS) << 23, F32)
 
 
 def _k_chunk(x: Matrix, k_axis: int, chunk: Array) -> Matrix:

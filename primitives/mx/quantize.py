@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jblas.primitives.arrays import conform
 from jblas.primitives.dtypes import F32, INT32, compute_dtype
 from jblas.primitives.mx.float_bits import FloatBits
 from jblas.primitives.mx.formats import MXFormat
 from jblas.primitives.mx.rounding import Rounding, derived_seeds, element_noise
 from jblas.primitives.mx.storage import BlockScaled, pack, split_blocks
-from jblas.primitives.routine import Call, conform, flag, primitive
+from jblas.primitives.routine import Call, flag, primitive
 from jblas.primitives.signature import Signature
 
 
