@@ -56,8 +56,9 @@ from jblas.level2 import (
 )
 from jblas.level3 import hemm, her2k, herk, herkx, symm, syr2k, syrk, syrkx, trmm, trsm
 from jblas.lowering.rules import register_lowerings as _register_lowerings
-from jblas.matmul import dots_saveable, epilogue, gemm
+from jblas.matmul import epilogue, gemm
 from jblas.primitives.settings import use_backend
+from jblas.remat import dots_saveable
 from jblas.subscripts import einsum
 
 if TYPE_CHECKING:

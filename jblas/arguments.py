@@ -23,19 +23,46 @@ from jblas.primitives.dtypes import (
 )
 
 FLOAT_DTYPES = (F32, F64, C64, C128, BF16, F16, E4M3, E5M2)
+FACTORS = ("alpha", "beta")
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex)
 
 
 def check_is_array(routine: str, name: str, x: Any) -> None:
     """Refuses lists and other objects, which `jax.jit` would take apart or report obscurely."""
-    if not isinstance(x, _ARRAY_TYPES) and not hasattr(x, "__array__"):
+    if not isinstance(x, _ARRAY_TYPES) and not (hasattr(x, "__array__") and hasattr(x, "dtype")):
         raise TypeError(f"{routine}: {name} must be a JAX or NumPy array, got {type(x).__name__}")
+
+
+def given(routine: str, optional: dict[str, Any]) -> dict[str, Any]:
+    """Checks optional arrays, and leaves out those that are None or a factor's default, 1."""
+    found = {}
+    for name, x in optional.items():
+        if x is not None and not (type(x) is int and x == 1 and name in FACTORS):
+            check_is_array(routine, name, x)
+            found[name] = x
+    return found
+
+
+def check_key(routine: str, key: Any) -> None:
+    if key is None:
+        return
+    dtype, shape = getattr(key, "dtype", None), np.shape(key)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and len(shape) == 1):
+        found = repr(key) if dtype is None else f"{dtype} of shape {shape}"
+        raise TypeError(f"{routine}: key must be one key, as from jax.random.key, got {found}")
 
 
 def check_dtype(routine: str, name: str, x: Array) -> None:
     if x.dtype not in FLOAT_DTYPES and x.dtype.kind not in "biu":
         expected = ", ".join(map(str, FLOAT_DTYPES))
         raise TypeError(f"{routine}: {name} has dtype {x.dtype}; expected {expected} or an integer")
+
+
+def require_real(routine: str, **arguments: Array | None) -> None:
+    for name, x in arguments.items():
+        if x is not None and is_complex(x.dtype):
+            raise TypeError(f"{routine}: {name} must be real, got {x.dtype}")
 
 
 def letter(routine: str, name: str, value: Any, allowed: str) -> str:

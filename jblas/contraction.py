@@ -1,25 +1,25 @@
 """`dot_general`: any contraction of two arrays as one gemm."""
 
 import dataclasses
-import functools
 import math
 import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jblas.arguments import FLOAT_DTYPES, check_is_array, promote
-from jblas.matmul import gemm_call
+from jblas.arguments import FLOAT_DTYPES, check_is_array, check_key, promote
+from jblas.dispatch import jitted
+from jblas.fused import gemm_call
 from jblas.mx.array import MXArray
 from jblas.mx.convert import dequantize
 from jblas.mx.recipe import Recipe, check_recipe
 from jblas.mx.straight_through import quantized_product
 from jblas.primitives.arrays import regroup
 from jblas.primitives.dtypes import F64, INT8, INT32, compute_dtype, is_complex, real_dtype
+from jblas.primitives.gemm import trans_flags
 from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.precision import precision_level
 
@@ -63,12 +63,12 @@ def dot_general(
         views.append(is_view)
     if recipe is not None:
         check_recipe(_ROUTINE, recipe)
+    check_key(_ROUTINE, key)
     contracted, batch = (tuple(map(_as_axes, pair)) for pair in dimension_numbers)
     precision = tuple(precision) if isinstance(precision, list) else precision
     dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-    return _dot_general(
-        operands, key, tuple(views), (contracted, batch), precision, dtype, out_sharding, recipe
-    )
+    flags = tuple(views), (contracted, batch), precision, dtype, out_sharding, recipe
+    return jitted(_dot_general, *flags)(operands, key)
 
 
 def mx_result_dtype(*operands: Array | MXArray) -> np.dtype:
@@ -80,19 +80,18 @@ def _as_axes(axes: Any) -> Axes:
     return tuple(map(operator.index, axes if np.iterable(axes) else [axes]))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6, 7))
 def _dot_general(
-    stored: list[Any],
-    key: Array | None,
     views: tuple[bool, bool],
     dimension_numbers: Any,
     precision: Any,
     dtype: np.dtype | None,
     out_sharding: Any,
     recipe: Recipe | None,
+    stored: list[Any],
+    key: Array | None,
 ) -> Array:
     operands: list[Any] = [
-        MXArray(x, is_view) if isinstance(x, BlockScaled) else jnp.asarray(x)
+        MXArray(x, is_view) if isinstance(x, BlockScaled) else x
         for x, is_view in zip(stored, views, strict=True)
     ]
     recipe = recipe if dimension_numbers[0][0] else None
@@ -125,8 +124,10 @@ def _dot_general(
         precision = jax.config.jax_default_matmul_precision or "default"
     if isinstance(precision, lax.DotAlgorithm):
         precision = None
-    a, b, trans_a, trans_b = _as_matrices(operands, dimension_numbers, out_dtype)
-    call = gemm_call(a, b, trans_a, trans_b, precision_level(_ROUTINE, precision), _ROUTINE)
+    a, b, flags = _as_matrices(operands, dimension_numbers, out_dtype)
+    call = gemm_call(
+        a, b, **flags, precision=precision_level(_ROUTINE, precision), routine=_ROUTINE
+    )
     call = call.replace(out_dtype=out_dtype)
     result = quantized_product(call, recipe, key, like) if recipe else call.placed_like(like).bind()
     is_explicit = like.sharding.mesh.explicit_axes
@@ -145,7 +146,7 @@ def _suits_gemm(operands: list[Array], dimension_numbers: Any, like: Any) -> boo
 
 def _as_matrices(
     operands: list[Any], dimension_numbers: Any, out_dtype: np.dtype
-) -> tuple[Matrix, Matrix, str, str]:
+) -> tuple[Matrix, Matrix, dict[str, Any]]:
     """Returns gemm's operands and flags. Its result is a reshape of the one that is wanted."""
     lhs, rhs = (
         _Operand.of(x, contracted, batch, out_dtype)
@@ -159,7 +160,7 @@ def _as_matrices(
         # As gemm's batch, the axes of a layer's input keep any sharding. Its kernels join them.
         lhs = lhs.replace(batch=lhs.free[:-1], free=lhs.free[-1:])
     (a, a_axis), (b, b_axis) = lhs.as_matrix(), rhs.as_matrix()
-    return a, b, "N" if a_axis == -1 else "T", "N" if b_axis == -2 else "T"
+    return a, b, trans_flags(a_axis, b_axis)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jblas.arguments import check_is_array
-from jblas.matmul import Activation, apply_epilogue, gemm_call, stored_matrix
+from jblas.dispatch import jitted
+from jblas.fused import Activation, apply_epilogue, gemm_call, stored_matrix
 from jblas.mx.array import MXArray
+from jblas.mx.placement import on_any_mesh
 from jblas.primitives.grouped import MOST_ROWS, GroupedGemm, group_offsets
 from jblas.primitives.precision import PrecisionLike, precision_level
 
@@ -49,15 +51,17 @@ def grouped_gemm(
     if isinstance(group_sizes, np.ndarray) and np.ndim(a) >= 2:
         _check_sizes(group_sizes, np.shape(a)[-2])
     b, trans_b = stored_matrix(_ROUTINE, "b", b, trans_b)
-    flags = trans_b, precision_level(_ROUTINE, precision), bias is not None and np.ndim(bias) > 1
+    flags = trans_b, precision_level(_ROUTINE, precision), getattr(bias, "ndim", 0) > 1
     operands = a, b, group_sizes
-    result = apply_epilogue(
-        _ROUTINE, _call, flags, operands, None, 1, 1, bias, activation, out_dtype
-    )
+    result = apply_epilogue(_ROUTINE, _call, operands, flags, {"bias": bias}, activation, out_dtype)
     if not callable(activation):
         return result
+    return jitted(on_any_mesh, _zero_past_last_group)(result, group_sizes)
+
+
+def _zero_past_last_group(result: Array, sizes: Array) -> Array:
     m = result.shape[-2]
-    end = group_offsets(_as_int32(jnp.asarray(group_sizes)), m)[..., -1:, None]
+    end = group_offsets(_as_int32(sizes), m)[..., -1:, None]
     return jnp.where(jnp.arange(m)[:, None] < end, result, 0)
 
 
@@ -82,7 +86,7 @@ def _call(
     if a.ndim >= 2 and isinstance(a.shape[-2], int) and a.shape[-2] > MOST_ROWS:
         raise ValueError(f"{_ROUTINE}: a can have {MOST_ROWS} rows at most, got {a.shape[-2]}")
     typed = gemm_call(a, b, "N", trans_b, precision, _ROUTINE)
-    a, b = typed.operands["a"], typed.operands["b"]
+    a, b = typed.operands.values()
     return GroupedGemm(
         a=a,
         b=jnp.conj(b) if typed.trans_b == "C" else b,

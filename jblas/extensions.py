@@ -5,11 +5,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jblas.arguments import letter
-from jblas.dispatch import check_packed_order, dispatch, fitted, triangle
+from jblas.dispatch import dispatch
 from jblas.primitives.arrays import conjugate
 from jblas.primitives.elementwise import Repack, Scale
 from jblas.primitives.epilogue import Epilogue
 from jblas.primitives.structure import FULL, PACKED, TRIANGULAR, Structure
+from jblas.structured import check_packed_order, fitted, triangle
 
 
 def geam(

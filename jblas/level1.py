@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jblas.dispatch import dispatch, require_real
+from jblas.arguments import require_real
+from jblas.dispatch import dispatch
 from jblas.primitives.dtypes import INT32, real_dtype
 from jblas.primitives.elementwise import Copy, Scale, Swap
 from jblas.primitives.epilogue import Epilogue

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jblas.dispatch import triangle
 from jblas.primitives.product import Product
 from jblas.primitives.solve import Solve
 from jblas.primitives.structure import (
@@ -22,7 +21,7 @@ from jblas.primitives.structure import (
     TRIANGULAR,
     Structure,
 )
-from jblas.structured import on_vectors, update
+from jblas.structured import on_vectors, triangle, update
 
 
 def gemv(

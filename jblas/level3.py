@@ -7,12 +7,11 @@ The other triangle, a unit diagonal and the imaginary part of a Hermitian diagon
 from jax import Array
 from jax.typing import ArrayLike
 
-from jblas.dispatch import triangle
 from jblas.primitives.precision import PrecisionLike
 from jblas.primitives.product import Product
 from jblas.primitives.solve import Solve
 from jblas.primitives.structure import FULL, HERMITIAN, SYMMETRIC, TRIANGULAR
-from jblas.structured import on_vectors, update
+from jblas.structured import on_vectors, triangle, update
 
 
 def symm(

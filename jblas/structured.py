@@ -5,14 +5,46 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jblas.arguments import letter
-from jblas.dispatch import check_packed_order, dispatch, fitted, require_real, triangle
+from jblas.arguments import letter, require_real
+from jblas.dispatch import dispatch
 from jblas.primitives.arrays import conjugate
 from jblas.primitives.dtypes import is_complex
 from jblas.primitives.on_vectors import OnVectors
 from jblas.primitives.precision import precision_level
 from jblas.primitives.product import Update
-from jblas.primitives.structure import HERMITIAN, PACKED, Structure
+from jblas.primitives.structure import (
+    BAND,
+    HERMITIAN,
+    LARGEST_PACKED_ORDER,
+    PACKED,
+    Structure,
+    packed_order,
+)
+
+
+def triangle(routine: str, kind: str, storage: str, uplo: Any, diag: Any = "N") -> Structure:
+    """The structure that a routine's flags describe. `fitted` completes it."""
+    unit = letter(routine, "diag", diag, "NU") == "U"
+    return Structure(kind, storage, letter(routine, "uplo", uplo, "LU"), unit)
+
+
+def fitted(routine: str, structure: Structure, stored: Array) -> Structure:
+    """Adds what the shape of a stored triangle tells."""
+    if structure.storage == BAND and structure.uplo:
+        if stored.ndim < 2 or not stored.shape[-2]:
+            raise ValueError(f"{routine}: a must have shape [..., k + 1, n], got {stored.shape}")
+        k = stored.shape[-2] - 1
+        return structure.replace(bands=(k, 0) if structure.uplo == "L" else (0, k))
+    if structure.storage == PACKED and stored.ndim:
+        check_packed_order(routine, packed_order(stored.shape[-1]))
+    return structure
+
+
+def check_packed_order(routine: str, n: int) -> None:
+    if n > LARGEST_PACKED_ORDER:
+        raise ValueError(
+            f"{routine}: a packed matrix can have order {LARGEST_PACKED_ORDER} at most, got {n}"
+        )
 
 
 def on_vectors(

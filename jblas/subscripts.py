@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jblas.arguments import check_is_array
+from jblas.arguments import check_is_array, check_key
 from jblas.contraction import dot_general, mx_result_dtype
 from jblas.mx.array import MXArray
 from jblas.mx.convert import dequantize
@@ -34,6 +34,9 @@ def einsum(
 ) -> Array:
     """`jnp.einsum` on jblas's kernels, such as `einsum("btd,dhf->bthf", x, w)`.
 
+    That is `out[b, t, h, f] = sum_d x[b, t, d] * w[d, h, f]`. Shapes, dtypes, shardings and the
+    default precision are JAX's.
+
     Args:
       subscripts: with `operands`, as in `jnp.einsum`. Any operand may be an `MXArray`.
       optimize: as in JAX: how to choose the order of the products.
@@ -46,6 +49,7 @@ def einsum(
     """
     if recipe is not None:
         check_recipe("einsum", recipe)
+    check_key("einsum", key)
     inputs, output, arrays = opt_einsum.parser.parse_einsum_input((subscripts, *operands))
     terms = [_term(i, arrays[i], names) for i, names in enumerate(inputs.split(","))]
     _check_sizes(terms)

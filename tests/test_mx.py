@@ -357,6 +357,39 @@ def test_vmap_and_scan_see_the_axes_of_the_array(format):
     assert_allclose(jax.vmap(lambda w: rows @ w)(w), rows @ values, atol=1e-5)
 
 
+@pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4"])
+def test_indexing_leaves_the_blocks_whole(format):
+    w = mx.quantize(np.random.default_rng(0).standard_normal((3, 40, 4), "f"), format, axis=1)
+    dense, rows = np.asarray(mx.dequantize(w)), np.array([[2, 0], [0, 1]])
+    for index in [1, ..., np.s_[..., None, ::2], np.s_[rows, :, 3], np.array([True, False, True])]:
+        assert_array_equal(mx.dequantize(w[index]), dense[index], strict=True)
+    assert_array_equal(mx.dequantize(w.mT[0, 1:]), dense.mT[0, 1:], strict=True)
+    for index in [np.s_[:, 0], np.s_[..., :32, :], np.s_[None, 0, rows], np.ones((3, 40), bool)]:
+        with pytest.raises(IndexError, match="along axis 1, which has its blocks"):
+            w[index]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(w)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_an_mx_array_does_not_pass_for_a_dense_one(convert):
+    with pytest.raises(TypeError, match=r"call mx\.dequantize"):
+        convert(mx.quantize(np.ones(32, "f"), "mxfp4"))
+
+
+@pytest.mark.parametrize("key", [0, "a", jax.random.split(jax.random.key(0)), np.ones(2)])
+def test_a_key_must_be_one_key(key):
+    x = np.ones((32, 32), "f")
+    for function in (
+        lambda: mx.quantize(x, "mxfp4", key=key),
+        lambda: mx.matmul(x, x, key=key),
+        lambda: jblas.einsum("ab,bc", x, x, key=key),
+        lambda: jblas.dot_general(x, x, ((1, 0), ((), ())), key=key),
+    ):
+        with pytest.raises(TypeError, match="key must be one key"):
+            function()
+
+
 def test_matmul_operator():
     x = np.random.default_rng(0).standard_normal((6, 40), np.float32)
     w, v = mx.quantize(x, "mxfp8_e4m3"), mx.quantize(x[0], "mxfp4")

@@ -4,6 +4,7 @@ from jblas.mx.array import MXArray
 from jblas.mx.checkpoints.reading import load
 from jblas.mx.checkpoints.writing import save
 from jblas.mx.convert import dequantize, from_codes, quantize
+from jblas.mx.flax_layers import linen_interceptor, promote_dtype
 from jblas.mx.layouts import (
     from_aclblas_scales,
     from_cublas_scales,
@@ -25,9 +26,11 @@ __all__ = [
     "from_aclblas_scales",
     "from_codes",
     "from_cublas_scales",
+    "linen_interceptor",
     "load",
     "matmul",
     "pack_fp4",
+    "promote_dtype",
     "quantize",
     "quantize_tree",
     "save",

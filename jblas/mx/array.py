@@ -1,14 +1,15 @@
 """`MXArray`."""
 
-import functools
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import jblas
+from jblas.dispatch import jitted
 from jblas.mx.placement import as_sharding, check_whole_blocks, leaf_sharding, on_any_mesh
 from jblas.primitives.mx.formats import FORMATS, MXFormat
 from jblas.primitives.mx.storage import BlockScaled
@@ -16,16 +17,18 @@ from jblas.primitives.mx.storage import BlockScaled
 
 @jax.tree_util.register_pytree_with_keys_class
 class MXArray:
-    """A block-scaled array, made by `mx.quantize` or `mx.from_codes`.
+    """A block-scaled array, `element * scale`, made by `mx.quantize` or `mx.from_codes`.
 
-    It is a pytree of arrays with the axes of the array that it stands for, so `jit`,
-    `vmap`, `scan` and `device_put` treat it as they would that array. It is frozen: it has no
-    gradient.
+    It has any shape, with one scale for each block of entries along `axis`. It is a pytree of
+    arrays with the axes of the array that it stands for, so `jit`, `vmap`, `scan` and `device_put`
+    treat it as they would that array. It is frozen: it has no gradient.
     """
 
     __slots__ = ("_storage", "_transposed")
     # Makes NumPy defer to `__rmatmul__`.
     __array_ufunc__ = None
+    # JAX clamps an index, so iterating by index would never end.
+    __iter__ = None
 
     def __init__(self, storage: BlockScaled, transposed: bool = False) -> None:
         self._storage = storage
@@ -38,19 +41,23 @@ class MXArray:
 
     @property
     def storage(self) -> BlockScaled:
+        """The leaves, in this array's order of axes. Their contents are private."""
         return self._storage.map(jnp.matrix_transpose) if self._transposed else self._storage
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the array that it stands for."""
         shape = self._storage.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._storage.ndim
 
     @property
     def format(self) -> str:
+        """The name that `mx.quantize` takes, such as "mxfp4"."""
         return self._storage.format.name
 
     @property
@@ -61,10 +68,12 @@ class MXArray:
 
     @property
     def nbytes(self) -> int:
+        """The size of the packed elements and scales."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._storage))
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
+        """How the elements are placed. The scales lie beside them."""
         return self.storage.data.sharding
 
     def to_device(self, device: Any) -> "MXArray":
@@ -117,6 +126,23 @@ class MXArray:
         """The array with its axes reversed. The blocks stay as they are."""
         return self.mT if self.ndim == 2 else MXArray(self.storage.map(jnp.transpose))
 
+    def __getitem__(self, index: Any) -> "MXArray":
+        """Indexes as JAX does, along any axes but that of the blocks, which must be taken whole."""
+        if index is Ellipsis:
+            return self
+        if not _takes_whole(index, self.axis, self.ndim):
+            raise IndexError(
+                f"{self} cannot be indexed along axis {self.axis}, which has its blocks; "
+                "call mx.dequantize first"
+            )
+        return MXArray(self.storage.map(lambda leaf: leaf[index]))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self} is not a dense array. Multiply it with @, jblas.gemm, jblas.dot_general or "
+            "jblas.einsum, or call mx.dequantize"
+        )
+
     def __matmul__(self, other: Any) -> Array:
         return _matmul(self, other)
 
@@ -164,6 +190,22 @@ def _leaf_names(fmt: MXFormat) -> tuple[str, ...]:
     return ("data", "stored_scales", "tensor_scale_bits")[: 3 if fmt.scale_format else 2]
 
 
+def _takes_whole(index: Any, axis: int, ndim: int) -> bool:
+    """Whether a NumPy index leaves an axis as it is."""
+
+    def axes_of(part: Any) -> int:
+        if part is None or part is Ellipsis:
+            return 0
+        return np.ndim(part) if getattr(part, "dtype", type(part)) == np.dtype(bool) else 1
+
+    parts = index if isinstance(index, tuple) else (index,)
+    spare = ndim - sum(map(axes_of, parts))
+    by_axis = []
+    for part in parts:
+        by_axis += [slice(None)] * spare if part is Ellipsis else [part] * axes_of(part)
+    return all(isinstance(part, slice) and part == slice(None) for part in by_axis[axis : axis + 1])
+
+
 @jax.jit
 def _shared_float(bits: Array) -> tuple[Array, Array]:
     """Returns whether all entries are the same, and their float32 value or else NaN."""
@@ -189,11 +231,11 @@ def _matmul(a: Any, b: Any) -> Array:
     if getattr(a, "ndim", None) != 1 and getattr(b, "ndim", None) != 1:
         return jblas.gemm(a, b)
     stored = [x.as_stored() if isinstance(x, MXArray) else (x, False) for x in (a, b)]
-    return _with_vectors(*zip(*stored, strict=True))
+    operands, transposed = zip(*stored, strict=True)
+    return jitted(_with_vectors, transposed)(*operands)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _with_vectors(operands: tuple[Any, ...], transposed: tuple[bool, ...]) -> Array:
+def _with_vectors(transposed: tuple[bool, ...], *operands: Any) -> Array:
     vectors = [axis for axis, x in zip((-2, -1), operands, strict=True) if x.ndim == 1]
     matrices = [jax.tree.map(jnp.atleast_2d, x) for x in operands]
     a, b = (

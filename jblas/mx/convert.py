@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jblas.arguments import check_is_array
+from jblas.arguments import check_is_array, check_key
 from jblas.mx.array import MXArray
 from jblas.mx.placement import holds_whole_blocks, on_any_mesh
 from jblas.primitives.dtypes import F32, compute_dtype
@@ -22,10 +22,11 @@ from jblas.primitives.mx.storage import BlockScaled, split_blocks
 def quantize(
     x: ArrayLike, format: str, axis: int = -1, scale_rule: str = "rceil", key: Array | None = None
 ) -> MXArray:
-    """Quantises `x` in blocks of 32 (16 in "nvfp4") along `axis`. The last may be short.
+    """Returns `x` as `scale * round(x / scale)`, with one scale for each block along `axis`.
 
-    Elements round to nearest even and saturate. A block with NaN or Inf becomes all NaN, and an
-    all-zero block gets scale byte 0. Finite input dequantises to finite values.
+    The result has the shape of `x`. A block has 32 entries (16 in "nvfp4"), and the last may be
+    short. Elements round to nearest even and saturate. A block with NaN or Inf becomes all NaN,
+    and an all-zero block gets scale byte 0. Finite input dequantises to finite values.
 
     Args:
       x: a real floating array.
@@ -42,13 +43,14 @@ def quantize(
         expected = ", ".join(map(repr, SCALE_RULES))
         raise ValueError(f"mx.quantize: scale_rule must be one of {expected}, got {scale_rule!r}")
     check_is_array("mx.quantize", "x", x)
+    check_key("mx.quantize", key)
     if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
         raise TypeError(f"mx.quantize: x must be real and floating, got {jnp.result_type(x)}")
     return MXArray(_quantize(x, fmt, _axis("quantize", axis, np.ndim(x)), scale_rule, key))
 
 
 def dequantize(w: MXArray, dtype: DTypeLike = jnp.float32) -> Array:
-    """Returns each element of `w` times its block's scale, as an array of `w.shape`."""
+    """Returns `element * scale` for each entry of `w` and its block, in the shape of `w`."""
     if not isinstance(w, MXArray):
         raise TypeError(f"mx.dequantize: w must be an MXArray, got {type(w).__name__}")
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -63,7 +65,9 @@ def from_codes(
     axis: int = -1,
     tensor_scale: ArrayLike | None = None,
 ) -> MXArray:
-    """Builds an `MXArray` from the arrays that its `codes` and `scales` attributes return.
+    """Returns the `MXArray` of `element(code) * scale * tensor_scale`, in the shape of `codes`.
+
+    It takes the arrays that the attributes `codes`, `scales` and `tensor_scale` give.
 
     Args:
       codes: one element for each entry, as uint8 or in the element's own dtype. A code that is

@@ -1,8 +1,8 @@
 """The byte layouts in which cuBLASLt and aclblasLt take MX operands.
 
 The scale functions convert to and from what `MXArray.scales` gives for a matrix:
-`[..., rows, blocks]` if `axis` is -1, and `[..., blocks, columns]` if it is -2. They only move
-entries, so any dtype will do.
+`[..., rows, blocks]` if `axis` is -1, and `[..., blocks, columns]` if it is -2. It may also count
+from 0, as `MXArray.axis` does. They only move entries, so any dtype will do.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+from jblas.arguments import check_is_array
 
 # A cuBLAS tile has the scales of 4 blocks in each of 4 x 32 lines.
 _TILE_LINES = 128
@@ -24,7 +26,7 @@ def to_cublas_scales(scales: ArrayLike, axis: int = -1) -> Array:
     `512 * (Q * (r // 128) + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4`. A line is a
     row if `axis` is -1, and a column if it is -2.
     """
-    lines = _by_line("to_cublas_scales", scales, axis)
+    lines, _ = _by_line("to_cublas_scales", scales, axis)
     padded = _pad_to_multiples(lines, _TILE_LINES, _TILE_BLOCKS)
     *batch, line_count, blocks = padded.shape
     tiles = padded.reshape(
@@ -34,7 +36,8 @@ def to_cublas_scales(scales: ArrayLike, axis: int = -1) -> Array:
 
 
 def from_cublas_scales(tiled: ArrayLike, shape: Sequence[int], axis: int = -1) -> Array:
-    """Undoes `to_cublas_scales`. `shape` is the last two sizes of the result."""
+    """Undoes `to_cublas_scales`: from `[..., 512 * R * Q]` to `[..., *shape]`."""
+    axis = _from_the_end("from_cublas_scales", axis, np.ndim(tiled) + 1)
     lines, blocks = _lines_and_blocks("from_cublas_scales", shape, axis)
     down, across = -(-lines // _TILE_LINES), -(-blocks // _TILE_BLOCKS)
     padded_shape = down * _TILE_LINES, across * _TILE_BLOCKS
@@ -50,13 +53,15 @@ def to_aclblas_scales(scales: ArrayLike, axis: int = -1) -> Array:
     With `G = ceil(blocks / 2)`, the result is `[..., rows, G, 2]` if `axis` is -1, and
     `[..., G, columns, 2]` if it is -2.
     """
-    padded = _pad_to_multiples(_by_line("to_aclblas_scales", scales, axis), 1, 2)
+    lines, axis = _by_line("to_aclblas_scales", scales, axis)
+    padded = _pad_to_multiples(lines, 1, 2)
     paired = padded.reshape(*padded.shape[:-1], padded.shape[-1] // 2, 2)
     return paired if axis == -1 else paired.swapaxes(-3, -2)
 
 
 def from_aclblas_scales(paired: ArrayLike, shape: Sequence[int], axis: int = -1) -> Array:
-    """Undoes `to_aclblas_scales`. `shape` is the last two sizes of the result."""
+    """Undoes `to_aclblas_scales`: from pairs of blocks to `[..., *shape]`."""
+    axis = _from_the_end("from_aclblas_scales", axis, np.ndim(paired) - 1)
     lines, blocks = _lines_and_blocks("from_aclblas_scales", shape, axis)
     pairs = -(-blocks // 2)
     expected = (lines, pairs, 2) if axis == -1 else (pairs, lines, 2)
@@ -87,22 +92,24 @@ def unpack_fp4(packed: ArrayLike, length: int | None = None) -> Array:
     return codes[..., :length]
 
 
-def _check_axis(function: str, axis: int) -> None:
-    if axis not in (-1, -2):
-        raise ValueError(f"mx.{function}: axis must be -1 or -2, got {axis!r}")
+def _from_the_end(function: str, axis: int, ndim: int) -> int:
+    """Returns the block axis of scales with `ndim` axes, as -1 or -2."""
+    if axis not in (-1, -2, ndim - 1, ndim - 2):
+        raise ValueError(f"mx.{function}: axis must be one of the last two axes, got {axis!r}")
+    return axis if axis < 0 else axis - ndim
 
 
-def _by_line(function: str, scales: ArrayLike, axis: int) -> Array:
-    """Returns the scales as `[..., lines, blocks]`."""
-    _check_axis(function, axis)
+def _by_line(function: str, scales: ArrayLike, axis: int) -> tuple[Array, int]:
+    """Returns the scales as `[..., lines, blocks]`, and the block axis from the end."""
+    check_is_array(f"mx.{function}", "scales", scales)
     scales = jnp.asarray(scales)
     if scales.ndim < 2:
         raise ValueError(f"mx.{function}: scales need at least two axes, got shape {scales.shape}")
-    return scales if axis == -1 else scales.mT
+    axis = _from_the_end(function, axis, scales.ndim)
+    return scales if axis == -1 else scales.mT, axis
 
 
 def _lines_and_blocks(function: str, shape: Sequence[int], axis: int) -> tuple[int, int]:
-    _check_axis(function, axis)
     if len(shape) != 2 or min(shape) < 0:
         raise ValueError(f"mx.{function}: shape must be two sizes, got {shape}")
     return (shape[0], shape[1]) if axis == -1 else (shape[1], shape[0])
@@ -129,6 +136,7 @@ def _pad_to_multiples(x: Array, *multiples: int) -> Array:
 
 
 def _bytes(function: str, name: str, x: ArrayLike) -> Array:
+    check_is_array(f"mx.{function}", name, x)
     x = jnp.asarray(x)
     if x.dtype != np.uint8:
         raise TypeError(f"mx.{function}: {name} must be uint8, got {x.dtype}")

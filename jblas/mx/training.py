@@ -1,13 +1,11 @@
 """`mx.matmul`."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jblas.arguments import check_dtype, check_is_array, promote
+from jblas.arguments import check_dtype, check_is_array, check_key, promote
+from jblas.dispatch import jitted
 from jblas.mx.recipe import Recipe, check_recipe
 from jblas.mx.straight_through import quantized_product
 from jblas.primitives.gemm import Gemm
@@ -36,12 +34,11 @@ def matmul(
     check_is_array(_ROUTINE, "a", a)
     check_is_array(_ROUTINE, "b", b)
     check_recipe(_ROUTINE, recipe)
-    return _matmul(a, b, recipe, key)
+    check_key(_ROUTINE, key)
+    return jitted(_matmul, recipe)(a, b, key)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _matmul(a: Array, b: Array, recipe: Recipe, key: Array | None) -> Array:
-    a, b = jnp.asarray(a), jnp.asarray(b)
+def _matmul(recipe: Recipe, a: Array, b: Array, key: Array | None) -> Array:
     for name, x in (("a", a), ("b", b)):
         check_dtype(_ROUTINE, name, x)
         if x.ndim == 0:

@@ -17,6 +17,7 @@ def quantize_tree(
     """Returns `tree` with each chosen matrix replaced by `mx.quantize(leaf, format, axis)`.
 
     Only real floating leaves with two or more axes can be chosen, so biases and norms stay dense.
+    Every leaf keeps its shape.
 
     Args:
       tree: any pytree, such as a dict of parameters or an Equinox module.

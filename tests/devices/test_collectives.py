@@ -283,3 +283,10 @@ def test_a_missing_psum_is_an_error(routine):
     mapped = jax.shard_map(routine, mesh=mesh_of((2,)), in_specs=P(None, "x"), out_specs=P())
     with pytest.raises(ValueError, match="replicat"):
         mapped(*placed(mesh_of((2,)), (X[0], X[1]), [P(None, "x")] * 2))
+
+
+def test_a_function_as_activation_with_sharded_group_sizes():
+    x, w, sizes = random(8, 6), random(4, 6, 5), np.array([2, 0, 3, 1])
+    wanted = jnp.cos(jax.lax.ragged_dot(x, w, sizes)).at[6:].set(0)
+    operands = placed(mesh_of(), [x, w, sizes], [P("y"), P(), P("x")])
+    assert_close(jblas.grouped_gemm(*operands, activation=jnp.cos), wanted)

@@ -233,6 +233,37 @@ def test_gguf_types_that_cannot_be_read(tmp_path):
     assert_array_equal(mx.load(path, "fine")["fine"], x)
 
 
+def test_gguf_metadata_is_stepped_over(tmp_path):
+    writer, x = gguf.GGUFWriter(tmp_path / "model.gguf", "gpt-oss"), np.arange(3.0, dtype="f")
+    writer.add_custom_alignment(256)
+    writer.add_token_list(["a", "bc", "\N{SNOWMAN}"])
+    writer.add_token_scores([0.5, 1.5])
+    writer.add_array("nested", [[1, 2], [3]])
+    writer.add_bool("flag", True)
+    for name in "ab":
+        writer.add_tensor(name, x)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert_array_equal([*mx.load(tmp_path).values()], [x, x])
+
+
+def test_no_damage_to_a_gguf_header_escapes_as_another_error(tmp_path):
+    path = tmp_path / "model.gguf"
+    write_gguf(path, {"x": np.ones(8, "f"), **quantized_for_gguf(TYPES.Q8_0)})
+    raw = path.read_bytes()
+    refused = 0
+    for place in range(4, gguf.GGUFReader(path).data_offset):
+        path.write_bytes(raw[:place] + b"\xff" + raw[place + 1 :])
+        try:
+            mx.load(path)
+        except ValueError as error:
+            refused += 1
+            assert str(path) in str(error)
+    assert refused > 100
+
+
 def test_big_endian_gguf_is_refused(tmp_path):
     write_gguf(tmp_path / "model.gguf", {"x": np.ones(8, "f")}, endianess=gguf.GGUFEndian.BIG)
     refusal(tmp_path / "model.gguf", None, "big-endian")
@@ -381,3 +412,10 @@ def test_what_cannot_be_saved(path, tensors, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mx.save(path, tensors())
     assert not list(path.parent.iterdir())
+
+
+def test_saving_names_a_missing_folder_and_a_traced_tensor(path):
+    with pytest.raises(FileNotFoundError, match=r"the folder of .*absent/w does not exist"):
+        mx.save(path.parent / "absent" / "w", {})
+    with pytest.raises(TypeError, match="'w' is traced"):
+        jax.eval_shape(lambda w: mx.save(path, {"w": w}), mx.load(FIXTURE)["mxfp4"])

@@ -50,3 +50,14 @@ def test_a_layer_with_a_recipe():
     assert_close(layer(x), rounded(x, format, 1) @ rounded(layer.kernel[...], format, 0))
     gradients = nnx.grad(lambda layer: layer(x).sum())(layer)
     assert_close(gradients["kernel"][...], rounded(x, format, 0).T @ np.ones((5, 7)))
+
+
+def test_mx_weights():
+    (x,) = normal((2, 3, 40))
+    own = model(jblas.dot_general, jblas.einsum, promote_dtype=mx.promote_dtype)
+    own, dense = mx.quantize_tree(own, "mxfp4", "*.kernel*", axis=-2), model()
+    for layer, twin in zip(own.layers, dense.layers, strict=True):
+        twin.kernel[...] = mx.dequantize(layer.kernel[...])
+    step = nnx.jit(nnx.value_and_grad(lambda model, x: (model(x) ** 2).sum(), argnums=1))
+    for got, wanted in zip(step(own, x), step(dense, x), strict=True):
+        assert_close(got, wanted, 1e-5)

@@ -89,6 +89,47 @@ def test_mx_weights_in_equinox(format):
     np.testing.assert_array_equal(updated.layers[0].weight.codes, model.layers[0].weight.codes)
 
 
+class Layers(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.remat(Block)()(x)
+        boxed = nn.with_partitioning(nn.initializers.zeros, (None, None))
+        x = nn.Dense(4, use_bias=False, kernel_init=boxed)(x)
+        return nn.DenseGeneral((3, 2), axis=(-1, 1), batch_dims=0)(x)
+
+
+def test_mx_weights_in_linen():
+    (x,) = normal((2, 5, 12))
+    params = random_like(jax.eval_shape(Layers().init, jax.random.key(0), x))
+    quantize = functools.partial(mx.quantize_tree, format="mxfp4", where="*.kernel*", axis=-2)
+    params = jax.jit(quantize)(params)
+    assert sum(map(is_mx, jax.tree.leaves(params, is_mx))) == 7
+
+    @jax.jit
+    def both(params, x):
+        dense = jax.tree.map(lambda x: mx.dequantize(x) if is_mx(x) else x, params, is_leaf=is_mx)
+        with nn.intercept_methods(mx.linen_interceptor):
+            return [
+                jax.jvp(lambda x, p=p: Layers().apply(p, x), (x,), (x,)) for p in (params, dense)
+            ]
+
+    with jblas.use_backend("xla"):
+        for got, wanted in zip(*both(params, x), strict=True):
+            assert_close(got, wanted, 1e-5)
+
+
+def test_an_mx_kernel_in_linen_keeps_the_layers_dtype_and_checks():
+    x, kernel = normal((5, 40), (40, 7))
+    params = {"params": {"kernel": mx.quantize(kernel, "mxfp4", 0)}}
+    with nn.intercept_methods(mx.linen_interceptor):
+        layer = nn.Dense(7, use_bias=False, dtype=jnp.bfloat16)
+        assert jax.eval_shape(layer.apply, params, x).dtype == jnp.bfloat16
+        with pytest.raises(ValueError, match=r"needs a kernel of shape \(40, 8\)"):
+            nn.Dense(8, use_bias=False).apply(params, x)
+        with pytest.raises(ValueError, match=r"and a bias, but has .* and no bias"):
+            nn.Dense(7).apply(params, x)
+
+
 def test_quantize_tree_takes_only_the_chosen_matrices():
     w, bias = normal((40, 7), (7,))
     layer = {"kernel": w, "bias": bias, "steps": np.ones((2, 2), int), "name": "first"}
@@ -106,3 +147,5 @@ def test_quantize_tree_takes_only_the_chosen_matrices():
     assert_close(mx.dequantize(head), rounded(w, "mxfp4", 0))
     with pytest.raises(ValueError, match=r"'\*.weight' matches none of 'head.kernel'"):
         formats("*.weight")
+    with pytest.raises(TypeError, match="by a pattern, several, or a function, got None"):
+        formats(None)

@@ -47,6 +47,15 @@ def test_aclblas_pairs(lines, blocks, axis):
     np.testing.assert_array_equal(back, scales, strict=True)
 
 
+@pytest.mark.parametrize("vendor", ["cublas", "aclblas"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_axis_may_count_from_0_as_an_mx_arrays_does(vendor, axis):
+    there, back = (getattr(mx, f"{way}_{vendor}_scales") for way in ("to", "from"))
+    scales = random_bytes(2, 3, 3)
+    np.testing.assert_array_equal(there(scales, axis), there(scales, axis - 3), strict=True)
+    np.testing.assert_array_equal(back(there(scales, axis), (3, 3), axis), scales, strict=True)
+
+
 def test_typed_scales_are_padded_with_zero_bytes():
     scales = random_bytes(3, 3) // 2
     typed = mx.to_aclblas_scales(scales.view(jnp.float8_e8m0fnu))
@@ -65,7 +74,7 @@ def test_the_even_index_takes_the_low_nibble():
     ("call", "message"),
     [
         (lambda: mx.to_cublas_scales(random_bytes(4)), "two axes"),
-        (lambda: mx.to_aclblas_scales(random_bytes(4, 4), 0), "axis must be"),
+        (lambda: mx.to_aclblas_scales(random_bytes(2, 4, 4), 0), "axis must be"),
         (lambda: mx.from_cublas_scales(random_bytes(511), (4, 4)), r"end in \(512,\)"),
         (lambda: mx.from_aclblas_scales(random_bytes(2, 4, 2), (4, 4)), r"end in \(4, 2, 2\)"),
         (lambda: mx.from_aclblas_scales(random_bytes(4, 2, 2), (1, 4, 4)), "two sizes"),

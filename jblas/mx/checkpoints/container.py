@@ -12,25 +12,18 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jblas.mx.checkpoints.tensors import CheckpointError, Entry, map_array
+from jblas.mx.checkpoints.tensors import (
+    DTYPES,
+    CheckpointError,
+    Entry,
+    map_array,
+    truncated,
+    unreadable,
+)
 
-DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(bool),
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "C64": np.dtype("complex64"),
-    "BF16": np.dtype(jnp.bfloat16),
-    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
-    "F8_E5M2": np.dtype(jnp.float8_e5m2),
-    "F8_E4M3FNUZ": np.dtype(jnp.float8_e4m3fnuz),
-    "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
-}
 _PACKED_DTYPES = ("F4", "F6_E2M3", "F6_E3M2")
 _LENGTH_BYTES = 8
 # The format's own limit.
@@ -66,7 +59,7 @@ def _header(file: BinaryIO) -> tuple[dict[str, Any], int]:
 
 def _map_tensor(file: BinaryIO, start: int, fields: dict[str, Any]) -> np.ndarray:
     if fields["dtype"] not in DTYPES:
-        raise ValueError(f"its type, {fields['dtype']}, cannot be read")
+        raise unreadable(fields["dtype"])
     offset = start + fields["data_offsets"][0]
     return map_array(file, offset, tuple(fields["shape"]), DTYPES[fields["dtype"]])
 
@@ -84,14 +77,14 @@ def _diagnosis(path: Path, file: BinaryIO) -> CheckpointError | None:
     return None
 
 
-def _fault(fields: dict[str, Any], expected_begin: int, available: int) -> str | None:
+def _fault(fields: dict[str, Any], expected_begin: int, available: int) -> ValueError | str | None:
     (begin, end), shape, dtype = fields["data_offsets"], fields["shape"], fields["dtype"]
     if dtype not in (*DTYPES, *_PACKED_DTYPES):
-        return f"its type, {dtype}, cannot be read"
+        return unreadable(dtype)
     if dtype in DTYPES and end - begin != math.prod(map(int, shape)) * DTYPES[dtype].itemsize:
         return f"its {end - begin} bytes do not fit {dtype} of shape {shape}"
     if begin != expected_begin:
         return f"it starts at byte {begin} of the data, and not at {expected_begin}"
     if end > available:
-        return f"the file is truncated: it ends {end - available} bytes before this tensor does"
+        return truncated(end - available)
     return None

@@ -2,18 +2,30 @@
 
 import contextlib
 import functools
+import math
+import os
 import re
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import gguf
-import jax.numpy as jnp
 import numpy as np
 
-from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, map_array, merged
+from jblas.mx.checkpoints.blocks import Blocks
+from jblas.mx.checkpoints.gguf_header import Tensor, read_header
+from jblas.mx.checkpoints.tensors import (
+    DTYPES,
+    CheckpointError,
+    Entry,
+    blaming,
+    map_array,
+    merged,
+    truncated,
+    unreadable,
+)
 from jblas.primitives.mx.formats import FORMATS
 
-_TYPES, _VALUES = gguf.GGMLQuantizationType, gguf.GGUFValueType
+_TYPES = gguf.GGMLQuantizationType
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
@@ -41,94 +53,50 @@ def _open_set(path: Path, stack: contextlib.ExitStack) -> dict[str, Entry]:
     return merged(catalogues)
 
 
-class _Reader(gguf.GGUFReader):
-    """Mends `GGUFReader`, which reads on past the end of a file, does not say which tensor it fails
-    on, and takes many seconds over a tokeniser's vocabulary."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.unknown_types: dict[str, int] = {}
-        super().__init__(path)
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        if self.byte_order != "I":
-            raise ValueError("it is big-endian, which cannot be read")
-        lacking = int(offset) + int(count) * np.dtype(dtype).itemsize - self.data.size
-        if count and lacking > 0:
-            raise ValueError(f"the file is truncated: it lacks at least {lacking} bytes")
-        return super()._get(offset, dtype, count, override_order)
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        """Steps over an array of numbers or strings."""
-        if raw_type != _VALUES.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = _VALUES(self._get(orig_offs, np.uint32)[0])
-        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        if kind == _VALUES.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        if kind == _VALUES.STRING:
-            raw = self.data.data
-            for _ in range(count):
-                if end + 8 > len(raw):
-                    raise ValueError("the file is truncated within its metadata")
-                end += 8 + int.from_bytes(raw[end : end + 8], "little")
-        else:
-            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
-        return end - orig_offs, [], [], [_VALUES.ARRAY, kind]
-
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        tensors, known_types = [], set(_TYPES)
-        for field in fields:
-            if (number := int(field.parts[4][0])) not in known_types:
-                self.unknown_types[field.name] = number
-                continue
-            with blaming(self.path, field.name, OverflowError):
-                super()._build_tensors(int(start_offs), [field])
-            tensors += self.tensors
-        self.tensors = tensors
-
-
 def _open_one(path: Path, stack: contextlib.ExitStack) -> tuple[dict[str, Entry], int]:
     """Returns a file's tensors, and how many files its set has."""
     file = stack.enter_context(path.open("rb"))
-    with blaming(path, None, KeyError, TypeError, RecursionError):
-        reader = _Reader(path)
-        split = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
-        count = int(split.contents()) if split else 1
-    entries, end = [], reader.data_offset
-    for tensor in sorted(reader.tensors, key=lambda t: (t.data_offset, t.n_bytes)):
-        if tensor.data_offset < end:
-            raise CheckpointError(path, tensor.name, "it overlaps what comes before it")
-        end = tensor.data_offset + tensor.n_bytes
-        where = tensor.data_offset, tensor.data.shape, tensor.data.dtype
-        open_tensor = functools.partial(_open_tensor, file, where, tensor.tensor_type)
-        entries.append({tensor.name: Entry(path, open_tensor)})
-    for name, number in reader.unknown_types.items():
-        entries.append({name: Entry(path, functools.partial(_refuse, f"number {number}"))})
+    with blaming(path, None, RecursionError):
+        tensors, count = read_header(file)
+    available, end = os.fstat(file.fileno()).st_size, 0
+    for tensor in sorted(filter(_is_known, tensors), key=lambda t: (t.offset, math.prod(t.shape))):
+        with blaming(path, tensor.name):
+            if tensor.offset < end:
+                raise ValueError("it overlaps what comes before it")
+            shape, dtype = _as_stored(tensor)
+            end = tensor.offset + math.prod(shape) * dtype.itemsize
+            if end > max(available, tensor.offset):
+                raise truncated(end - available)
+    entries = [{t.name: Entry(path, functools.partial(_open_tensor, file, t))} for t in tensors]
     return merged(entries), count
 
 
-def _open_tensor(file: BinaryIO, where: Any, kind: Any) -> np.ndarray | Blocks:
-    raw = map_array(file, *where)
+def _is_known(tensor: Tensor) -> bool:
+    return tensor.type_number in gguf.GGML_QUANT_SIZES
+
+
+def _as_stored(tensor: Tensor) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype in which a tensor is mapped: bytes, if it is quantised."""
+    kind = _TYPES(tensor.type_number)
+    if kind.name in DTYPES:
+        return tensor.shape, DTYPES[kind.name]
+    if not tensor.shape:
+        raise ValueError(f"it is a scalar, which cannot be {kind.name}")
+    return gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.dtype("uint8")
+
+
+def _open_tensor(file: BinaryIO, tensor: Tensor) -> np.ndarray | Blocks:
+    if not _is_known(tensor):
+        raise unreadable(f"number {tensor.type_number}")
+    kind, raw = _TYPES(tensor.type_number), map_array(file, tensor.offset, *_as_stored(tensor))
+    if kind.name in DTYPES:
+        return raw
     if kind == _TYPES.MXFP4:
         fmt, size = FORMATS["mxfp4"], gguf.GGML_QUANT_SIZES[kind][1]
-        count = raw.shape[-1] // size
-        blocks, shape = (
-            raw.reshape(*raw.shape[:-1], count, size),
-            (*raw.shape[:-1], count * fmt.block),
-        )
-        return Blocks(
-            blocks[..., 1:], blocks[..., 0], None, fmt, shape, raw.ndim - 1, in_halves=True
-        )
-    if kind == _TYPES.BF16:
-        return raw.view(jnp.bfloat16)
-    if raw.dtype != np.uint8:
-        return raw
+        blocks = raw.reshape(*raw.shape[:-1], raw.shape[-1] // size, size)
+        scales, data = blocks[..., 0], blocks[..., 1:]
+        return Blocks(data, scales, None, fmt, tensor.shape, raw.ndim - 1, in_halves=True)
     try:
         return gguf.dequantize(raw, kind)
     except NotImplementedError:
-        return _refuse(kind.name)
-
-
-def _refuse(kind: str) -> np.ndarray:
-    raise ValueError(f"its type, {kind}, cannot be read")
+        raise unreadable(kind.name) from None

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, merged
+from jblas.mx.checkpoints.blocks import Blocks
+from jblas.mx.checkpoints.tensors import CheckpointError, Entry, blaming, merged
 from jblas.primitives.mx.formats import FORMATS
 
 VERSION_KEY, VERSION = "jblas.format_version", "1"

@@ -12,7 +12,8 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from jblas.mx.array import MXArray
-from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, to_mx_array
+from jblas.mx.checkpoints.blocks import Blocks, to_mx_array
+from jblas.mx.checkpoints.tensors import CheckpointError, Entry, blaming
 from jblas.mx.placement import as_sharding, check_whole_blocks, leaf_sharding
 from jblas.mx.selection import Selection, select
 
@@ -26,7 +27,7 @@ def load(
     *,
     device: Place | Callable[[str, tuple[int, ...]], Place] = None,
 ) -> dict[str, Any]:
-    """Reads a checkpoint, one tensor at a time, and returns its tensors by name.
+    """Reads a checkpoint, one tensor at a time, and returns `{name: tensor}` in the stored shapes.
 
     It reads what `mx.save` writes, other safetensors and GGUF. A gpt-oss pair, `w.blocks` and
     `w.scales` or `w_blocks` and `w_scales`, becomes the `MXArray` `w`, as does GGUF's MXFP4.

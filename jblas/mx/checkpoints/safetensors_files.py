@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jblas.mx.checkpoints import own_format
+from jblas.mx.checkpoints.blocks import Blocks
 from jblas.mx.checkpoints.container import open_container
-from jblas.mx.checkpoints.tensors import Blocks, CheckpointError, Entry, blaming, merged
+from jblas.mx.checkpoints.tensors import CheckpointError, Entry, blaming, merged
 from jblas.primitives.mx.formats import FORMATS
 
 _MXFP4 = FORMATS["mxfp4"]

@@ -14,13 +14,15 @@ from jax.typing import ArrayLike
 
 from jblas.mx.array import MXArray
 from jblas.mx.checkpoints import own_format
-from jblas.mx.checkpoints.tensors import Blocks
+from jblas.mx.checkpoints.blocks import Blocks
+from jblas.mx.checkpoints.tensors import DTYPES
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[str, ArrayLike | MXArray]) -> None:
     """Writes `MXArray`s and dense arrays, by name, to one safetensors file that `mx.load` reads.
 
-    The save is atomic: `path` has either its old contents or all of the new ones.
+    Shapes, dtypes and bits are kept. The save is atomic: `path` has either its old contents or
+    all of the new ones.
     """
     import safetensors.numpy
 
@@ -35,10 +37,10 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, ArrayLike | MXArray
 
 
 def _on_host(name: Any, x: Any) -> np.ndarray | Blocks:
-    from jblas.mx.checkpoints.container import DTYPES
-
     if not isinstance(name, str) or name == "__metadata__":
         raise ValueError(f"mx.save: {name!r} cannot be the name of a tensor")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+        raise TypeError(f"mx.save: {name!r} is traced; save it outside jit, grad and vmap")
     if isinstance(x, MXArray):
         # Off its mesh, it can be cut into blocks however it was sharded.
         with jax.set_mesh(None):
@@ -61,6 +63,8 @@ def _contiguous(x: Any) -> np.ndarray:
 def _replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path`, and its permissions."""
     target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"mx.save: the folder of {path} does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"mx.save: {path} is not a regular file")
     with tempfile.TemporaryDirectory(prefix=".jblas-", dir=target.parent) as folder:
