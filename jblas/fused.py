@@ -52,7 +52,9 @@ def gemm_call(
     for name, x in matrices.items():
         if not isinstance(x, BlockScaled):
             check_dtype(routine, name, x)
-        elif x.matrix_axis < -2:
+            continue
+        x.check(routine)
+        if x.matrix_axis < -2:
             raise ValueError(
                 f"{routine}: {name} of shape {x.shape} has its MX blocks along batch axis "
                 f"{x.axis}; quantise it along one of its last two axes"

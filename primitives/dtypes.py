@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-INT8, INT32 = np.dtype("int8"), np.dtype("int32")
+INT8, UINT8, INT32 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int32")
 BF16, F16 = np.dtype(jnp.bfloat16), np.dtype("float16")
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 C64, C128 = np.dtype("complex64"), np.dtype("complex128")

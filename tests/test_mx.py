@@ -371,6 +371,23 @@ def test_indexing_leaves_the_blocks_whole(format):
         list(w)
 
 
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
+@pytest.mark.parametrize("change", [lambda x: x.astype(jnp.bfloat16), lambda x: x[..., :8]])
+def test_leaves_that_were_cast_or_cut_are_refused(format, change):
+    x = np.ones((2, 64), "f")
+    w = jax.tree.map(change, mx.quantize(x[None], format))
+    for function in (
+        lambda: x @ w.mT,
+        lambda: jblas.einsum("mk,gnk->gmn", x, w),
+        lambda: jblas.grouped_gemm(x, w, np.array([2]), trans_b="T"),
+        lambda: mx.dequantize(w),
+        lambda: w.codes,
+        lambda: w.scales,
+    ):
+        with pytest.raises(ValueError, match="have been cast, or cut along its blocks"):
+            function()
+
+
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
 def test_an_mx_array_does_not_pass_for_a_dense_one(convert):
     with pytest.raises(TypeError, match=r"call mx\.dequantize"):

@@ -218,11 +218,13 @@ def _shared_float(bits: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def _codes(storage: BlockScaled) -> Array:
+    storage.check("MXArray.codes")
     return on_any_mesh(BlockScaled.codes, storage)
 
 
 @jax.jit
 def _scales(storage: BlockScaled) -> Array:
+    storage.check("MXArray.scales")
     return on_any_mesh(BlockScaled.scales, storage)
 
 

@@ -161,6 +161,7 @@ def _quantize(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(storage: BlockScaled, dtype: np.dtype) -> Array:
+    storage.check("mx.dequantize")
     return on_any_mesh(lambda w: w.values(compute_dtype(dtype)).astype(dtype), storage)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.primitives.dtypes import E4M3, F32, F64
+from jblas.primitives.dtypes import E4M3, F32, F64, INT32, UINT8
 from jblas.primitives.mx.float_bits import FloatBits
 from jblas.primitives.mx.formats import (
     F32_INF_BITS,
@@ -105,6 +105,24 @@ class BlockScaled:
     def dtype(self) -> np.dtype:
         """The type of an element before scaling. Integers have fractions, so promote as floats."""
         return E4M3 if self.format.is_integer else self.format.element
+
+    def check(self, routine: str) -> None:
+        """Refuses leaves that a `jax.tree.map` has cast or cut, which kernels would misread."""
+        scales, axis = self.stored_scales.shape, self.axis
+
+        def along_axis(size: int) -> tuple[int, ...]:
+            return (*scales[:axis], size, *scales[axis + 1 :])
+
+        expected = [(UINT8, along_axis(scales[axis] * self.format.block_bytes)), (UINT8, scales)]
+        expected += [(INT32, along_axis(1))] if self.format.scale_format else []
+        found = [(leaf.dtype, leaf.shape) for leaf in jax.tree.leaves(self)]
+        if found != expected:
+            leaves = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in found)
+            raise ValueError(
+                f"{routine}: the leaves of this {self.format} array, {leaves}, have been cast, or "
+                "cut along its blocks. To skip MX arrays in jax.tree.map, pass "
+                "is_leaf=lambda x: isinstance(x, mx.MXArray)"
+            )
 
     def map(self, fn: Callable[[Array], Array]) -> "BlockScaled":
         return jax.tree.map(fn, self)
