@@ -73,6 +73,7 @@ def integer_rows(m: int, n: int, k: int, format: str, rotate: bool = False) -> W
 
 
 def _cores() -> int:
+    # Importing the CPU kernels loads LLVM, which an accelerator's rows do not need.
     from jblas.lowering.cpu.machine import core_count
 
     return core_count()

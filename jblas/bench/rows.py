@@ -99,20 +99,32 @@ def _cpu_rows() -> list[Row]:
 
 def _cpu_sweep() -> list[Row]:
     """Shapes and interfaces that no kernel was tuned for."""
-    level = {JAX: 0.9, OPENBLAS: 0.9}
+    level = {JAX: 0.9, OPENBLAS: 0.9, PYTORCH: 0.9}
     shapes = [(701, 333, 1999, "float32", trans) for trans in ("NN", "NT", "TN", "TT")]
     shapes += [(97, 131, 75, "float32", "NN"), (30011, 45, 301, "float32", "NN")]
     shapes += [(7, 3001, 1501, "float32", "NT"), (40, 40, 50000, "float32", "TN")]
     shapes += [(701, 333, 1999, dtype, "NT") for dtype in ("float16", "bfloat16", "int8")]
-    shapes += [(3, 3001, 1501, "bfloat16", "NN")]
+    shapes += [(3, 3001, 1501, "bfloat16", "NN"), (2003, 2011, 9, "bfloat16", "NN")]
+    shapes += [(19, 17, 100003, "float32", "NT"), (45, 3001, 1501, "float32", "NN")]
+    shapes += [(3001, 1, 1501, "complex64", "NN"), (211, 199, 203, "complex64", "NT")]
+    batches = [(500, 24, "float32"), (4000, 12, "complex64"), (20000, 3, "bfloat16")]
     return [
         *(
             Row(
-                f"sweep {m}x{n}x{k} {dtype} {trans}", partial(w.dense, m, n, k, dtype, trans), level
+                f"sweep {m}x{n}x{k} {dtype} {trans}",
+                partial(w.dense if dtype == "int8" else w.beside_pytorch, m, n, k, dtype, trans),
+                level,
             )
             for m, n, k, dtype, trans in shapes
         ),
-        Row("sweep 500 of 24x24x24", partial(w.dense, 24, 24, 24, batch=(500,)), level),
+        *(
+            Row(
+                f"sweep {count} of {n}x{n}x{n} {dtype}",
+                partial(w.beside_pytorch, n, n, n, dtype, batch=(count,)),
+                level,
+            )
+            for count, n, dtype in batches
+        ),
         Row("sweep mxfp4 5x3001x1504", partial(w.mx_weight, 5, 3001, 1504, "mxfp4", "bfloat16")),
         Row("sweep grad 300x700x500", partial(w.gradient, 300, 700, 500), level),
         Row("sweep vmap 100x700x500", partial(w.mapped_rows, 100, 700, 500), level),

@@ -17,7 +17,7 @@ from jblas.bench.workloads import JAX, SCALED_DOT, mx_weight, random
 
 # The targets on one device, less 20%.
 _SHARE = 0.8
-_MX_TARGETS = {
+_MX_TARGETS: dict[tuple[str, int], dict[str, float]] = {
     ("mxfp4", 1): {SCALED_DOT: 30},
     ("mxfp4", 16): {SCALED_DOT: 7},
     ("mxfp8_e4m3", 1): {SCALED_DOT: 20},

@@ -73,7 +73,7 @@ def dense(
             Contender(lambda a, b: routine(1, b.T, a.T, **flags), on_host, jit=False)
         ]
     own = Contender(functools.partial(jblas.gemm, trans_a=trans[0], trans_b=trans[1]), [(a, b)])
-    flops = 2 * m * n * k * int(np.prod(batch)) * (dtype != "int8")
+    flops = 2 * m * n * k * int(np.prod(batch)) * (a.dtype.kind not in "ic")
     return Workload(own, peers, tolerance_for(a.dtype), flops=flops, unit=dtype)
 
 

@@ -1,6 +1,7 @@
 """Multiplies a complex matrix and one vector in one pass. OpenBLAS's gemm would copy the matrix."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,8 @@ _LONGEST_PART = 2048
 
 def run(call: Gemm) -> Array:
     (m, n, k), dtype, batch = call.mnk, call.raw_dtype, call.batch_shape
-    sides = zip((call.a, call.b), (call.trans_a, call.trans_b), call.k_axes, strict=True)
+    factors: Any = call.a, call.b
+    sides = zip(factors, (call.trans_a, call.trans_b), call.k_axes, strict=True)
     (matrix, matrix_flag, k_axis), (x, x_flag, _) = list(sides)[:: 1 if n == 1 else -1]
     # conj(A) x is conj(A conj(x)), so only vectors are conjugated.
     x = x.reshape(*x.shape[:-2], k).astype(dtype)

@@ -108,7 +108,13 @@ def _for_many_rows(call: Gemm) -> Verdict:
     gains_from_rounding = call.out_dtype.itemsize == 2 and few >= 16 and k >= 4
     if (k < _SHORT_K and not gains_from_rounding) or (many < 64 and few < 24):
         return "xla", "for a small result or a short contraction"
-    if call.factor_dtype == F32 and k < 256 and m * n > 1 << 18 and is_plain:
+    if (
+        call.factor_dtype == F32
+        and k < 256
+        and m * n > 1 << 18
+        and is_plain
+        and call.trans_a == "N"
+    ):
         return "xla", "for a large result with a short contraction and no epilogue"
     if _suits_library(call) and m <= 64 and n >= 1024 and call.trans_b == "N" and is_plain:
         return "xla", "for too few rows to repay packing the other operand"

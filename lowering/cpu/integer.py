@@ -6,6 +6,7 @@ rows. A lane then sums a whole block exactly, and is scaled once.
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ _MOST_ROWS = 96
 LARGEST_GROUP = 2
 # The blocks of the weights that are transposed at once.
 _STEP = 8
+# One stream of reads leaves a third of the memory bandwidth unused.
+_STREAMS = 4
 
 
 def weights_of(call: Gemm) -> str | None:
@@ -238,6 +241,13 @@ def _multiplier(machine: Machine, encoding: Encoding, group: int) -> Native:
                 span.size * unit,
             )
 
+    def prefetch(rows: Value, block: Value) -> None:
+        """Fetches one block's share of some later rows, in the order of memory."""
+        height = width // _STREAMS
+        share = height * fmt.block_bytes
+        for first, line in itertools.product(range(0, width, height), range(0, share, CACHE_LINE)):
+            f.prefetch(rows + first * reader.stride + block * share + line)
+
     for some in pieces(f, columns, width):
         following = reader.row(some.start + width).data
         for scaled in pieces(f, blocks, size):
@@ -245,8 +255,7 @@ def _multiplier(machine: Machine, encoding: Encoding, group: int) -> Native:
             for step in pieces(f, scaled, _STEP):
                 load(codes, "data", reader.stride, some, step, fmt.block_bytes)
                 with f.range(step.start, step.start + step.size) as block:
-                    for line in range(0, width * fmt.block_bytes, CACHE_LINE):
-                        f.prefetch(following + block * width * fmt.block_bytes + line)
+                    prefetch(following, block)
                     add_block(
                         sums + 4 * (some.start - columns.start),
                         copied + (block - blocks.start) * height * _ENTRY_BYTES,

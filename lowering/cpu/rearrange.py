@@ -10,6 +10,7 @@ from jax import Array
 from jblas.lowering.cpu import batched
 from jblas.lowering.cpu.arithmetic import conjugate
 from jblas.lowering.cpu.batched import Task
+from jblas.lowering.cpu.builder import libc
 from jblas.lowering.cpu.lines import line_of
 from jblas.lowering.cpu.packing import transposed
 from jblas.lowering.cpu.values import I16, Value, type_for, vector
@@ -17,7 +18,7 @@ from jblas.primitives.dtypes import is_complex, real_dtype
 from jblas.primitives.elementwise import Repack
 from jblas.primitives.structure import HERMITIAN, PACKED, Structure
 
-_ROWS_PER_PART = 64
+_ROWS_PER_PART = 256
 _LARGEST_SIDE = 16
 
 # Gives the address of an entry from its line and its place in that line.
@@ -28,16 +29,16 @@ class _Squares:
     """Generates a walk over one part of a triangle, in squares that fit the registers."""
 
     def __init__(self, task: Task, dtype: np.dtype) -> None:
-        self.task, self.f, self.n, self.itemsize = task, task.f, task.size(0), dtype.itemsize
+        self.f, self.n, self.itemsize = task.f, task.size(0), dtype.itemsize
+        self.first = (task.parts - 1 - task.part) * _ROWS_PER_PART
+        self.end = (self.first + _ROWS_PER_PART).min(self.n)
         self.lanes_per_entry = 2 if is_complex(dtype) else 1
         self._lane = I16 if dtype.itemsize == 2 else type_for(real_dtype(dtype))
 
     def walk(self, uplo: str | None) -> Iterator[tuple[Value, Value, int]]:
         """Yields (row, column, side). The diagonal and the ragged edge come in single entries."""
-        f, task, order = self.f, self.task, -1 if uplo == "U" else 1
+        f, first, end, order = self.f, self.first, self.end, -1 if uplo == "U" else 1
         side = min(f.machine.vector_bytes // self.itemsize, _LARGEST_SIDE)
-        first = (task.parts - 1 - task.part) * _ROWS_PER_PART
-        end = (first + _ROWS_PER_PART).min(self.n)
         squares_end = end // side * side
         with (
             f.range(0, squares_end, side) as j,
@@ -126,10 +127,12 @@ def _repack(task: Task, source: Structure, dtype: np.dtype) -> None:
     def columns(j: Value, i: Value) -> Value:
         return packed + (line_of(source.replace(storage=PACKED), j, n, n).base + i) * dtype.itemsize
 
+    if unpacks:
+        with task.f.range(squares.first, squares.end) as i:
+            start, stop = (i + 1, n) if source.uplo == "L" else (task.f.constant(0), i)
+            task.f.call(libc("memset"), rows(i, start), 0, (stop - start) * dtype.itemsize)
     for i, j, side in squares.walk(source.uplo):
         if unpacks:
-            square = transposed(squares.load(columns, j, i, side))
-            squares.store(rows, j, i, [x.like(0) for x in square])
-            squares.store(rows, i, j, square)
+            squares.store(rows, i, j, transposed(squares.load(columns, j, i, side)))
         else:
             squares.store(columns, j, i, transposed(squares.load(rows, i, j, side)))
