@@ -105,7 +105,7 @@ class Binary:
         return _instructions(self.sass)
 
     def loops_around(self, opcode):
-        """The smallest loop around each instruction that matches, in order and each once."""
+        """The innermost loops with an instruction that matches, in order."""
         loops = [
             (self.sass.index(f"\n{branch[1]}:"), branch.end())
             for branch in re.finditer(r"BRA(?:\.U)? .*`\((\S+)\)", self.sass)
@@ -118,7 +118,9 @@ class Binary:
             for match in re.finditer(opcode, self.sass)
             if (around := [loop for loop in loops if loop[0] < match.start() < loop[1]])
         }
-        return [_instructions(self.sass[start:stop]) for start, stop in sorted(smallest)]
+        # A peeled first turn lies in the loop over tiles.
+        inner = [(a, b) for a, b in smallest if not any(a < c < d < b for c, d in smallest)]
+        return [_instructions(self.sass[start:stop]) for start, stop in sorted(inner)]
 
 
 def _instructions(sass):
