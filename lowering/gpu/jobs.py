@@ -59,6 +59,7 @@ class Jobs:
     problem: StructuredGemm
     plan: Plan
     selection: Selection | None
+    overwrites_c: bool
 
     @property
     def clusters(self) -> int:
@@ -107,8 +108,9 @@ class Jobs:
             return tile_lists.evenly_dealt(tiles, work, plan.workers), len(tiles)
         shape = plan.tiles.rows, plan.tiles.columns
         inside, outside = tile_lists.split_at_diagonal(tiles, shape, problem.result.uplo or "L")
-        # The other triangle is copied or zeroed, unless the first is mirrored into it.
-        return np.concatenate([inside, outside]) if problem.result.uplo else inside, len(inside)
+        # The other triangle is copied or zeroed, unless it is there already or is a mirror image.
+        fills_other = problem.result.uplo and not self.overwrites_c
+        return np.concatenate([inside, outside]) if fills_other else inside, len(inside)
 
     def _job(self, refs: dict[str, Any], index: Array) -> Job:
         plan = self.plan

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -44,8 +45,9 @@ def stage_count(problem: StructuredGemm, plan: Plan) -> int:
 
 
 def _kernel(problem: StructuredGemm, plan: Plan, selection: Selection | None) -> "_Kernel":
-    jobs = Jobs(problem, plan, selection)
-    return _Kernel(plan, terms_of(problem, plan), jobs, Writer(problem, plan))
+    writer = Writer(problem, plan)
+    jobs = Jobs(problem, plan, selection, writer.overwrites_c)
+    return _Kernel(plan, terms_of(problem, plan), jobs, writer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +67,14 @@ class _Kernel:
         return min(MAX_STAGES, room // (plan.tiles.sharers * left + right))
 
     def launch(self) -> Array:
-        tiles = self.plan.tiles
+        tiles, in_place = self.plan.tiles, self.writer.overwrites_c
 
         def jblas_matmul(inputs: dict[str, Any], out: Any, **scratch: Any) -> None:
-            self._run({**inputs, **scratch, "out": out})
+            self._run({**inputs, **scratch, "out": inputs["c"] if in_place else out})
 
         kernel = plgpu.kernel(
             jblas_matmul,
-            out_type=self.writer.out_type(),
+            out_type={} if in_place else self.writer.out_type(),
             scratch_types=self._scratch_types(),
             grid=(self.jobs.clusters,),
             grid_names=("cluster",),
@@ -87,7 +89,13 @@ class _Kernel:
             {side: [self._array(term, side, s) for s in term.streams(side)] for side in _SIDES}
             for term in self.terms
         ]
-        return kernel({"terms": arrays, "tables": self.jobs.inputs(), **self.writer.inputs()})
+        inputs: dict[str, Any] = {"terms": arrays, "tables": self.jobs.inputs()}
+        inputs |= self.writer.inputs()
+        if not in_place:
+            return kernel(inputs)
+        c = jax.new_ref(inputs["c"])
+        kernel(inputs | {"c": c})
+        return jax.freeze(c)
 
     def _scratch_types(self) -> dict[str, Any]:
         plan, tiles, stages, (term, *_) = self.plan, self.plan.tiles, self.stages, self.terms

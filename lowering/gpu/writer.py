@@ -66,6 +66,17 @@ class Writer:
     def call(self) -> Gemm:
         return self.problem.gemm
 
+    @property
+    def overwrites_c(self) -> bool:
+        """Only for BLAS's own epilogue, since XLA first copies a `c` that is needed later.
+
+        The slow paths of pieces and of MX need it.
+        """
+        call, c = self.call, self.call.c
+        is_alike = c is not None and (c.shape, c.dtype) == (call.shape, call.out_dtype)
+        has_slow_path = self.plan.arithmetic.is_split or bool(call.mx_operands)
+        return is_alike and call.bias is None and not call.activation and not has_slow_path
+
     def inputs(self) -> dict[str, Array]:
         inputs = {name: x for name, x in self.call.operands.items() if name in _CORE_RANKS}
         for name in inputs.keys() & {"alpha", "beta"}:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import pathlib
 import re
 import tempfile
@@ -12,6 +13,23 @@ import jax.extend.backend
 import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jblas.lowering.gpu.support import OLDEST_JAX
+
+
+def require_jax(version=OLDEST_JAX):
+    if jax.__version_info__ < version:
+        pytest.skip(f"needs JAX {version}", allow_module_level=True)
+    pytest.importorskip("absl")
+
+
+def require_compiler():
+    require_jax()
+    try:
+        for wheel in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm"):
+            importlib.metadata.version(wheel)
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs the gpu-compile extra", allow_module_level=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +145,7 @@ def _instructions(sass):
     return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z].*?) *$", sass, re.MULTILINE)
 
 
-def compile_for(chip, fn, *args, sharding=None):
+def compile_for(chip, fn, *args, sharding=None, donated=()):
     """Returns the executable and the Mosaic GPU kernels in it.
 
     A process compiles a kernel only once, so it is not among those of a second call.
@@ -137,7 +155,7 @@ def compile_for(chip, fn, *args, sharding=None):
     with tempfile.TemporaryDirectory() as name, chip.as_default_device():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("MOSAIC_GPU_DUMP_TO", name)
-            executable = jax.jit(fn).lower(*args).compile()
+            executable = jax.jit(fn, donate_argnums=donated).lower(*args).compile()
         suffixes = (".ptx", ".sass_ctrl", ".ptxas", ".resources.txt", ".mlir-passes.log")
         binaries = [
             Binary(*(ptx.with_suffix(suffix).read_text() for suffix in suffixes))

@@ -5,14 +5,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import pytest
 from gpu_compiler import A100, B200, H100, RTX_4090, RTX_5090, Chip
 
 import jblas
 from jblas import mx
 from jblas.check.problem import Problem
 from jblas.lowering.gpu.matmul_kernels import STYLES
-from jblas.lowering.gpu.support import OLDEST_JAX
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.formats import FORMATS
 
@@ -21,12 +19,6 @@ E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 MX4, MX6, MX8, MX8_E5M2 = "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "mxfp8_e5m2"
 MX_INT8, NV4 = "mxint8", "nvfp4"
 EVERYTHING = "alpha c beta bias"
-
-
-def require_jax(version=OLDEST_JAX):
-    if jax.__version_info__ < version:
-        pytest.skip(f"needs JAX {version}", allow_module_level=True)
-    pytest.importorskip("absl")
 
 
 @functools.cache

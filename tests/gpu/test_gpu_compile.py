@@ -2,14 +2,13 @@
 
 import concurrent.futures
 import functools
-import importlib.metadata
 import multiprocessing
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from gpu_compiler import A100, B200, H100, RTX_5090, compile_for
+from gpu_compiler import A100, B200, H100, RTX_5090, compile_for, require_compiler
 from gpu_configurations import (
     BF16,
     CONFIGURATIONS,
@@ -20,7 +19,6 @@ from gpu_configurations import (
     Configuration,
     abstract_matrix,
     few,
-    require_jax,
 )
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -28,12 +26,7 @@ import jblas
 from jblas.check.kernels import only
 from jblas.check.problem import Problem
 
-require_jax()
-try:
-    for wheel in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm"):
-        importlib.metadata.version(wheel)
-except importlib.metadata.PackageNotFoundError:
-    pytest.skip("needs the gpu-compile extra", allow_module_level=True)
+require_compiler()
 
 BARRIER_BYTES = 512
 SPILL_OUTSIDE_MAIN_LOOPS = 64
@@ -253,6 +246,18 @@ def test_structured_and_grouped(chip, name, for_chip):
     if name in ("syrk", "symm", "trmm") or (chip, name) == (H100, "few experts"):
         # No matrix is copied, nor the scales of every expert.
         assert scratch < 2**23
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [(jblas.gemm, 3), (functools.partial(jblas.syrk, uplo="L"), 2)],
+    ids=["gemm", "syrk"],
+)
+def test_a_donated_c_is_overwritten_in_place(function, count):
+    executable, [binary] = compile_for(H100, function, *matrices(count), donated=count - 1)
+    assert_sound(binary)
+    assert executable.memory_analysis().temp_size_in_bytes < 2**20
+    assert not re.search(r"\[(1,)?4096,4096\]\S* (copy|fusion)\(", executable.as_text())
 
 
 def layer(x, w, bias):

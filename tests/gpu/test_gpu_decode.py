@@ -5,13 +5,15 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_configurations import require_jax
+from gpu_compiler import require_jax
 
 require_jax()
 
 import gpu_interpreter  # noqa: E402
+from jax.experimental.pallas import mosaic_gpu as plgpu  # noqa: E402
 
 from jblas.lowering.gpu import decode  # noqa: E402
+from jblas.lowering.gpu.boxes import FRAGMENTS  # noqa: E402
 from jblas.lowering.gpu.pieces import as_pieces  # noqa: E402
 from jblas.primitives.dtypes import BF16  # noqa: E402
 from jblas.primitives.mx.formats import FORMATS, decode_elements  # noqa: E402
@@ -98,6 +100,20 @@ def test_the_other_formats_match_the_shared_decoder_on_every_code(fmt, converts_
     data = pack(codes.astype(jnp.uint8), fmt, 1)
     result = decode.elements(data, fmt, converts_fp8=converts_fp8).astype(jnp.float32)
     np.testing.assert_array_equal(result, decode_elements(codes, fmt))
+
+
+def entries_by_thread(layout, shape):
+    """Returns the flat index of each entry, as `[warp, lane, place in the thread's registers]`."""
+    owners = [axis for axis in (*layout.warp_dims, *layout.lane_dims) if isinstance(axis, int)]
+    entries = np.empty(layout.tiling.tile_shape(shape), int)
+    for flat, index in enumerate(np.ndindex(shape)):
+        entries[layout.tiling.tile_indices(index)] = flat
+    return np.moveaxis(entries, owners, range(len(owners))).reshape(4, 32, -1)
+
+
+def test_a_converted_factor_needs_no_move_to_suit_mma():
+    layouts = FRAGMENTS.to_mgpu(), plgpu.Layout.MMA_LHS(BF16).to_mgpu()
+    np.testing.assert_array_equal(*(entries_by_thread(layout, (64, 64)) for layout in layouts))
 
 
 def summed_pieces(x, count):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_compiler import A100, B200, H100, RTX_5090
+from gpu_compiler import A100, B200, H100, RTX_5090, require_jax
 from gpu_configurations import (
     BF16,
     CONFIGURATIONS,
@@ -18,7 +18,6 @@ from gpu_configurations import (
     MX8_E5M2,
     MX_INT8,
     NV4,
-    require_jax,
 )
 
 # Older interpreters cannot run wgmma from registers, and only print races.

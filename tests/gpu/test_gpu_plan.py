@@ -5,7 +5,7 @@ import itertools
 
 import jax
 import pytest
-from gpu_compiler import A100, B200, H100, RTX_5090
+from gpu_compiler import A100, B200, H100, RTX_5090, require_jax
 from gpu_configurations import (
     BF16,
     CONFIGURATIONS,
@@ -22,7 +22,6 @@ from gpu_configurations import (
     SMALL,
     Configuration,
     few,
-    require_jax,
 )
 
 from jblas.check.cases import CASES
