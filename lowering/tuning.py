@@ -18,13 +18,15 @@ import jax
 import jaxlib.version
 
 from jblas.lowering.kernel import Target
-from jblas.primitives.mx.storage import BlockScaled
+from jblas.primitives.dtypes import E4M3, E5M2
+from jblas.primitives.mx.storage import BlockScaled, Matrix
 from jblas.primitives.routine import Call
 
 FORMAT = 1
 SHIPPED_FILE = pathlib.Path(__file__).with_name("tuning.json")
 _VARIABLE = "JBLAS_TUNING_FILE"
 _KERNEL_FOLDERS = {"cuda": "gpu", "tpu": "tpu"}
+_SHARED_SOURCES = ("tiled/*.py", "batches.py", "complex*.py", "structured.py", "tile_lists.py")
 _LARGEST_FILE = 16 << 20
 
 # What changes the way in which a kernel reads memory. The epilogue and the triangle do not.
@@ -83,11 +85,18 @@ def kind_of(call: Call) -> str:
     for x in arrays.values():
         words.append(f"{x.format}@{x.matrix_axis}" if isinstance(x, BlockScaled) else x.dtype.name)
     words += [str(getattr(call, name)) for name in _LAYOUT_FLAGS if hasattr(call, name)]
-    if any(x.dtype.itemsize >= 4 and x.dtype.kind in "fc" for x in arrays.values()):
+    if any(map(_follows_precision, arrays.values())):
         words.append(getattr(call, "precision", ""))
     if any(len(cores[n]) > 1 and x.shape[-1] % _ALIGNMENT for n, x in arrays.items()):
         words.append("ragged")
     return " ".join(filter(None, words))
+
+
+def _follows_precision(x: Matrix) -> bool:
+    """Whether a lower precision may send an operand to other instructions."""
+    if isinstance(x, BlockScaled):
+        return False
+    return x.dtype in (E4M3, E5M2) or (x.dtype.itemsize >= 4 and x.dtype.kind in "fc")
 
 
 def sizes_of(call: Call) -> tuple[int, ...]:
@@ -100,8 +109,8 @@ def sizes_of(call: Call) -> tuple[int, ...]:
 def stamp(platform: str) -> str:
     """Names the compiler and the source of a platform's kernels."""
     here, digest = pathlib.Path(__file__).parent, hashlib.sha256()
-    for folder in (_KERNEL_FOLDERS.get(platform, platform), "tiled"):
-        for path in sorted((here / folder).rglob("*.py")):
+    for pattern in (f"{_KERNEL_FOLDERS.get(platform, platform)}/*.py", *_SHARED_SOURCES):
+        for path in sorted(here.glob(pattern)):
             digest.update(path.read_text("utf-8").encode())
     versions = f"jax {jax.__version__}, jaxlib {jaxlib.version.__version__}"
     return f"{versions}, kernels {digest.hexdigest()[:12]}"

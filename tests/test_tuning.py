@@ -125,6 +125,12 @@ def test_a_call_follows_the_nearest_trial_that_it_reaches(file):
     assert chosen(4096, dtype="bfloat16") == chosen(4096, precision="tf32") == "xla"
 
 
+def test_fp8_at_a_lower_precision_is_another_kind(file):
+    fp8 = "float8_e4m3fn"
+    tuning.write(file, [current(Entry(f"gemm {fp8} {fp8} N N full", (1, 64, 64, 64), ("best",)))])
+    assert (chosen(64, dtype=fp8), chosen(64, dtype=fp8, precision="tf32")) == ("best", "xla")
+
+
 def test_a_winner_that_declines_gives_way_to_the_next(file):
     tuning.write(file, [current(square(64, "unchecked", "good"))])
     assert (chosen(64), chosen(128)) == ("good", "unchecked")

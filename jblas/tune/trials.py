@@ -110,6 +110,7 @@ def _dense_products() -> Iterator[Trial]:
         yield _gemm(m, 4096, dtype, dtype, trans)
     for dtype in ("float8_e4m3fn", "int8"):
         yield _gemm(4096, 4096, dtype, dtype, "NT")
+    yield _gemm(4096, 4096, "float8_e4m3fn", "float8_e4m3fn", "NT", precision="default")
     for dtype in ("complex64", "float64"):
         yield _gemm(2048, 2048, dtype, dtype, "NN")
 

@@ -105,6 +105,9 @@ def _declines_shape(call: Call) -> str | None:
 
 def _solve(call: Solve, target: Target, platform: Platform, matmuls: Sequence[Kernel]) -> Array:
     def multiply(product: Product) -> Array:
+        if call.backend == "auto":
+            # The tuning table may have rejected the kernels below.
+            return product.bind()
         gemm = product.as_gemm(product.a)
         able = [kernel for kernel in matmuls if kernel.declines(gemm, target) is None]
         if product.sizes["r"] <= _FEW_VECTORS or not able:

@@ -1,6 +1,5 @@
 """The map, reduce, matvec and solve kernels, compiled for each GPU. Their PTX is interpreted."""
 
-import importlib.metadata
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -8,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 import pytest
-from gpu_compiler import A100, B200, H100, RTX_5090, compile_for
+from gpu_compiler import A100, B200, H100, RTX_5090, compile_for, require_compiler
 from interpreted_gpu import InterpretedGpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ptx_interpreter import FaultError
@@ -28,19 +27,12 @@ from jblas.check.kernels import only
 from jblas.check.routine_problem import RoutineProblem
 from jblas.lowering.choice import record_choices
 from jblas.lowering.gpu import sweep_tiles
-from jblas.lowering.gpu.support import OLDEST_JAX
 from jblas.lowering.gpu.sweep_kernels import PLATFORMS, SWEEP_KERNELS
 from jblas.lowering.kernel import Target
 from jblas.lowering.tiled.kernels import tiled_kernels
 from jblas.lowering.tiled.tile import Tile
 
-if jax.__version_info__ < OLDEST_JAX:
-    pytest.skip(f"needs JAX {OLDEST_JAX}", allow_module_level=True)
-try:
-    for wheel in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm"):
-        importlib.metadata.version(wheel)
-except importlib.metadata.PackageNotFoundError:
-    pytest.skip("needs the gpu-compile extra", allow_module_level=True)
+require_compiler()
 
 TARGET = Target("cuda")
 
@@ -184,10 +176,9 @@ def test_every_configuration_compiles(family):
     ids=["axpy", "rot", "swap", "syr"],
 )
 def test_a_donated_operand_is_overwritten_in_place(function, shapes, donated):
-    sharding = NamedSharding(Mesh(H100.devices(), "device"), PartitionSpec())
-    operands = [jax.ShapeDtypeStruct(shape, "float32", sharding=sharding) for shape in shapes]
+    operands = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     with jblas.use_backend("pallas"):
-        program = jax.jit(function, donate_argnums=donated).lower(*operands).compile()
+        program, _ = compile_for(H100, function, *operands, donated=donated)
     assert program.memory_analysis().temp_size_in_bytes < 1000
     assert not re.search(r" (copy|fusion)\(", program.as_text())
 
@@ -208,9 +199,12 @@ def test_gradients_batches_and_shards_compile():
     assert kernels == {"gpu_map", "gpu_reduce", "gpu_matvec", "gpu_solve"}
 
 
+@pytest.mark.parametrize("backend", ["pallas", "auto"])
 @pytest.mark.thorough
-def test_a_solve_for_many_vectors_updates_on_the_tensor_cores():
+def test_a_solve_updates_on_the_tensor_cores_unless_the_tuning_table_decides(backend):
     a, b = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((700, 700), (700, 300)))
-    with jblas.use_backend("pallas"):
-        _, binaries = compile_for(H100, lambda a, b: jblas.trsm(a, b), a, b)
-    assert any("HGMMA" in binary.sass for binary in binaries)
+    with only("gpu_solve", backend), H100.as_default_device():
+        program = jax.jit(lambda a, b: jblas.trsm(a, b)).trace(a, b)
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+    assert "jblas_substitute" in text
+    assert ("jblas_matmul" in text) == (backend == "pallas")
