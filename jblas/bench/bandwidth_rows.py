@@ -15,6 +15,7 @@ import jblas
 from jblas import mx
 from jblas.bench.blas_rows import ROUTINES
 from jblas.bench.case import direct
+from jblas.bench.matmul_rows import with_auto_rows
 from jblas.bench.row import Row
 from jblas.bench.timing import Contender, Workload
 from jblas.bench.workloads import JAX
@@ -61,7 +62,7 @@ def bandwidth_rows(shrink: int = 1) -> list[Row]:
     ):
         make = functools.partial(_quantize, _ORDER // shrink, format, dtype, axis)
         rows.append(Row(f"quantize {dtype} to {format}, axis {axis}", make, {COPY: 0.85}))
-    return rows
+    return with_auto_rows(rows)
 
 
 def _routine(name: str, n: int, dtype: str, flags: dict[str, str]) -> Workload:
@@ -78,10 +79,10 @@ def _routine(name: str, n: int, dtype: str, flags: dict[str, str]) -> Workload:
 
 def _to_new_memory(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The benchmark keeps its operands, which XLA would copy for a kernel that works in place."""
-    kernels = candidates("map", default_target().platform, current_backend())
-    names = [] if isinstance(kernels, str) else [k.name for k in kernels if "copying" in k.name]
 
     def pinned(*operands: Any) -> Any:
+        kernels = candidates("map", default_target().platform, current_backend())
+        names = [] if isinstance(kernels, str) else [k.name for k in kernels if "copying" in k.name]
         with within(Limits(kernel=next(iter(names), None))):
             return fn(*operands)
 

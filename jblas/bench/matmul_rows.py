@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from jblas.bench import workloads as w
 from jblas.bench.case import direct
 from jblas.bench.row import Row
 from jblas.bench.timing import Contender, Workload
-from jblas.bench.workloads import DENSE, JAX, SCALED_DOT
+from jblas.bench.workloads import DENSE, JAX, PYTORCH, SCALED_DOT
 
-TORCH = "PyTorch"
+_TWICE = {JAX: 2, PYTORCH: 2}
 _SPLITTING_ALGORITHMS = {
     "X6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
     "X9": lax.DotAlgorithmPreset.BF16_BF16_F32_X9,
@@ -26,11 +27,36 @@ _SPLITTING_ALGORITHMS = {
 
 
 def matmul_rows() -> list[Row]:
-    return [*_dense_rows(), *_structured_rows(), *_mx_rows()]
+    accurate = partial(as_accurate_as_sgemm, 4096)
+    return [
+        Row("f32 gemm 4096, within SGEMM's error", accurate, _TWICE),
+        *with_auto_rows([*_dense_rows(), *_structured_rows(), *_mx_rows()]),
+    ]
+
+
+def with_auto_rows(rows: list[Row]) -> list[Row]:
+    """Adds each row again as `auto` runs it, whatever the benchmark's backend."""
+    return rows + [
+        Row(f"auto: {row.name}", partial(_under_auto, row.make), {JAX: 0.97}, row.x64)
+        for row in rows
+    ]
+
+
+def _under_auto(make: Callable[[], Workload]) -> Workload:
+    workload = make()
+
+    def own(*arguments: Any) -> Any:
+        with jblas.use_backend("auto"):
+            return workload.jblas.fn(*arguments)
+
+    peers = {JAX: workload.peers[JAX]}
+    return dataclasses.replace(
+        workload, jblas=Contender(own, workload.jblas.arguments), peers=peers
+    )
 
 
 def _dense_rows() -> list[Row]:
-    rows, level = [], {JAX: 1, TORCH: 1}
+    rows, level = [], {JAX: 1, PYTORCH: 1}
     for size in (4096, 8192):
         for dtype in ("bfloat16", "float16", "float8_e4m3fn", "int8"):
             rows.append(Row(f"{dtype} gemm {size}", partial(square, size, dtype), level))
@@ -39,11 +65,9 @@ def _dense_rows() -> list[Row]:
     for k in (512, 1024, 2048):
         fused = partial(w.fused, 8192, 8192, k, "bfloat16")
         rows.append(Row(f"bf16 epilogue, k={k}", fused, {JAX: 1.2}))
-    twice = {JAX: 2, TORCH: 2}
     return [
         *rows,
-        Row("f32 gemm 4096, within SGEMM's error", partial(as_accurate_as_sgemm, 4096), twice),
-        Row("f32 gemm 8192", partial(square, 8192, "float32"), twice),
+        Row("f32 gemm 8192", partial(square, 8192, "float32"), _TWICE),
         Row("f64 gemm 4096", partial(square, 4096, "float64"), x64=True),
         Row("bf16 gemm 4000x5000x3000", partial(w.dense, 4000, 5000, 3000, "bfloat16")),
         Row("bf16 gemm 256x256x262144", partial(w.dense, 256, 256, 2**18, "bfloat16", "TN")),
@@ -83,7 +107,7 @@ def square(size: int, dtype: str, precision: str | None = None) -> Workload:
     arguments, peers = workload.jblas.arguments, dict(workload.peers)
     is_gpu = jax.default_backend() == "gpu"
     if is_gpu and np.dtype(dtype).itemsize > 1 and _has_torch_for_cuda():
-        peers[TORCH] = [_in_torch(*arguments[0])]
+        peers[PYTORCH] = [_in_torch(*arguments[0])]
     if is_gpu and dtype == "float32":
         for name, algorithm in _SPLITTING_ALGORITHMS.items():
             product = partial(jnp.einsum, "mk,nk->mn", precision=algorithm)

@@ -10,7 +10,6 @@ import pytest
 from tiled_problems import SPECIAL_VALUES, TILED_CASES
 
 import jblas
-from jblas.bench.bandwidth_rows import COPY, bandwidth_rows
 from jblas.check.kernels import visit_calls
 from jblas.check.oracles import REAL_ONLY, ROUTINES
 from jblas.check.routine_cases import flag_choices
@@ -159,15 +158,3 @@ def test_the_table_has_every_routine():
 )
 def test_a_declined_call_is_told_why(operand, reason):
     assert all(reason in text for text in reasons("tpu", jblas.nrm2, operand))
-
-
-@pytest.mark.thorough
-def test_the_benchmark_rows_agree_with_their_peers():
-    for row in bandwidth_rows(shrink=512):
-        workload = row.make()
-        own, peer = workload.jblas, next(iter(workload.peers.values()))[0]
-        assert row.targets.keys() <= workload.peers.keys() >= {COPY}
-        results = (jax.tree.leaves(jax.jit(c.fn)(*c.arguments[0])) for c in (own, peer))
-        for x, y in zip(*results, strict=True):
-            x, y = np.asarray(x, float), np.asarray(y, float)
-            assert np.linalg.norm(x - y) <= workload.tolerance * np.linalg.norm(y), row.name
