@@ -3,8 +3,6 @@
 A list is an int32 array with one `(row, column)` of tiles in each of its rows.
 """
 
-from typing import Any
-
 import numpy as np
 
 
@@ -22,15 +20,6 @@ def split_at_diagonal(
     last = first + tile_shape - 1
     is_inside = last[:, 0] >= first[:, 1] if uplo == "L" else first[:, 0] <= last[:, 1]
     return tiles[is_inside], tiles[~is_inside]
-
-
-def diagonal_steps(tile: Any, size: int, depth: int) -> tuple[Any, Any]:
-    """Returns the start and end of the steps along k in which a factor's tile meets the diagonal.
-
-    The tile has `size` lines of the factor, and a step `depth` entries of each. Steps before and
-    after these lie wholly in one triangle. The end may be past the last step.
-    """
-    return tile * size // depth, ((tile + 1) * size + depth - 1) // depth
 
 
 def evenly_dealt(tiles: np.ndarray, work: np.ndarray, workers: int) -> np.ndarray:

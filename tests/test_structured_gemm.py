@@ -64,11 +64,6 @@ def test_the_tiles_of_a_triangle_are_those_with_one_of_its_entries(shape, uplo):
     assert sorted(outside.tolist()) == np.argwhere(~expected).tolist()
 
 
-def test_diagonal_steps():
-    assert tile_lists.diagonal_steps(3, 128, 64) == (6, 8)
-    assert tile_lists.diagonal_steps(3, 128, 512) == (0, 1)
-
-
 def test_workers_finish_a_triangular_product_together():
     tiles = tile_lists.banded_tiles(64, 32, band=16)
     dealt = tile_lists.evenly_dealt(tiles, tiles[:, 0] + 1, 132)

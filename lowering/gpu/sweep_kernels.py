@@ -13,7 +13,7 @@ from jblas.primitives.routine import Call
 
 
 @dataclasses.dataclass(frozen=True)
-class Gpu:
+class GpuPlatform:
     """`thread_bytes` is how much each thread asks of memory before it waits for any."""
 
     thread_bytes: int
@@ -33,7 +33,7 @@ class Gpu:
 
 # An H100 needs about 20 KB on their way to each multiprocessor: two blocks of the first kind.
 # The second makes twice as many blocks of a small problem.
-PLATFORMS = {"": Gpu(128), "_small": Gpu(64)}
+PLATFORMS = {"": GpuPlatform(128), "_small": GpuPlatform(64)}
 
 
 def _declines(call: Call, target: Target) -> str | None:

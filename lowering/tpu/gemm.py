@@ -25,6 +25,7 @@ from jblas.lowering.tpu.groups import GroupsOfRows, GroupsOfTerms
 from jblas.lowering.tpu.matmul import tiled_matmul
 from jblas.lowering.tpu.mxu import factor_dtype
 from jblas.lowering.tpu.schedules import Schedule, schedule_for
+from jblas.lowering.tpu.support import declines_chip
 from jblas.lowering.tpu.tiles import VMEM_BUDGET, Tiles
 from jblas.primitives.dtypes import C128, F64
 from jblas.primitives.gemm import Gemm
@@ -34,7 +35,6 @@ from jblas.primitives.product import Product, Update
 
 MatmulCall = Gemm | Product | Update | GroupedGemm | GroupedOuter
 
-_SMALL_VMEM_KINDS = ("TPU v2", "TPU v3", "TPU v4", "TPU v4 lite")
 # Half of a core's scalar memory.
 _TABLE_BUDGET = 512 << 10
 
@@ -46,11 +46,9 @@ def declines_anywhere(call: MatmulCall, _: Target) -> str | None:
 def declines(call: MatmulCall, target: Target) -> str | None:
     if call.epilogue_dtype in (F64, C128):
         return f"a TPU kernel has no 64-bit arithmetic, and this call is {call.epilogue_dtype}"
-    if target.device_kind in _SMALL_VMEM_KINDS:
-        return f"it needs {VMEM_BUDGET >> 20} MiB of VMEM, and a {target.device_kind} has 16 MiB"
     if (needed := _table_bytes(call)) > _TABLE_BUDGET:
         return f"its list of tiles can take {needed >> 10} KiB, and {_TABLE_BUDGET >> 10} KiB fit"
-    return declines_anywhere(call, target)
+    return declines_chip(target, VMEM_BUDGET) or declines_anywhere(call, target)
 
 
 def _table_bytes(call: MatmulCall) -> int:

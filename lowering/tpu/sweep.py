@@ -25,6 +25,7 @@ from jblas.lowering.tiled.sweep import (
 )
 from jblas.lowering.tiled.tile import Tile
 from jblas.lowering.tpu import sweep_blocks as blocks
+from jblas.lowering.tpu.support import LANES
 from jblas.primitives.dtypes import compute_dtype, is_complex, real_dtype
 
 VMEM_LIMIT = 32 << 20
@@ -37,7 +38,7 @@ class Tpu:
     tile_bytes: int
     interpret: bool | pltpu.InterpretParams = False
     # In rows of this length, a vector keeps its place in memory and fills whole registers.
-    row_length = blocks.LANES
+    row_length = LANES
     keeps_subnormals = False
 
     def tiling(self, sweep: Sweep) -> Tiling:
@@ -160,13 +161,13 @@ class _Tile(Tile):
         (window,), inside = self.refs["window"], self.inside(runs)
         inside = jnp.ones(x.shape, np.int32) if inside is None else inside
         rows = [
-            jnp.concatenate([y, jnp.zeros((len(y), blocks.LANES), y.dtype)], COLUMNS)
+            jnp.concatenate([y, jnp.zeros((len(y), LANES), y.dtype)], COLUMNS)
             for y in (inside.astype(np.int32), x)
         ]
         for row in range(self.tiling.tile[ROWS]):
             base, start = blocks.window_of(self.tiling, runs, self.index, row)
             mask, run = (_rolled(y[row : row + 1], start - base) for y in rows)
-            columns = pl.ds(pl.multiple_of(base, blocks.LANES), window.shape[1])
+            columns = pl.ds(pl.multiple_of(base, LANES), window.shape[1])
             stored = array.at[self.entry, :, columns]
             pltpu.sync_copy(stored, window)
             window[...] = jnp.where(mask != 0, run, window[...])

@@ -25,9 +25,8 @@ from jblas.lowering.tiled.sweep import (
     Tiling,
     is_matrix,
 )
+from jblas.lowering.tpu.support import LANES, SUBLANES
 from jblas.primitives.dtypes import compute_dtype, real_dtype
-
-SUBLANES, LANES = 8, 128
 
 # A line with an entry for each row is padded to all the lanes: 1/16 of a tile this wide.
 _WIDTH = 2048

@@ -3,19 +3,17 @@
 from jblas.lowering.kernel import Kernel, Target
 from jblas.lowering.tiled.kernels import declines_dtypes, merged, tiled_kernels
 from jblas.lowering.tpu.matmul_kernels import MATMUL_KERNELS
+from jblas.lowering.tpu.support import declines_chip
 from jblas.lowering.tpu.sweep import VMEM_LIMIT, Tpu
 from jblas.primitives.dtypes import BF16, F16, F32, F64
 from jblas.primitives.routine import Call
 
 # A step of 2 MiB takes longer than its fixed cost on every chip. Shorter ones start sooner.
 PLATFORMS = {"": Tpu(2 << 20), "_small": Tpu(1 << 19)}
-_SMALL_VMEM_KINDS = ("TPU v2", "TPU v3", "TPU v4", "TPU v4 lite")
 
 
 def _declines(call: Call, target: Target) -> str | None:
-    if target.device_kind in _SMALL_VMEM_KINDS:
-        return f"it needs {VMEM_LIMIT >> 20} MiB of VMEM, and a {target.device_kind} has 16 MiB"
-    return declines_dtypes(call, (F32, BF16))
+    return declines_chip(target, VMEM_LIMIT) or declines_dtypes(call, (F32, BF16))
 
 
 def _matmuls(backend: str) -> list[Kernel]:

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 
 from jblas.lowering.structured import StructuredGemm
 from jblas.lowering.tpu.mxu import is_one_pass
+from jblas.lowering.tpu.support import LANES, SUBLANES
 from jblas.primitives.dtypes import F16
 from jblas.primitives.gemm import Gemm
 from jblas.primitives.mx.storage import BlockScaled, Matrix
@@ -15,7 +16,6 @@ from jblas.primitives.mx.storage import BlockScaled, Matrix
 # Three quarters of a v5p or 7x core's VMEM, the smallest among the chips that are taken.
 VMEM_BUDGET = 48 << 20
 
-_SUBLANES, _LANES = 8, 128
 _WORD_BYTES = 4
 
 
@@ -98,7 +98,7 @@ def vmem_bytes(problem: StructuredGemm, tiles: Tiles, factor_dtype: np.dtype) ->
     if problem.factor.is_mirrored:
         # A tile on the diagonal is transposed.
         factors += tiles.k**2 * _WORD_BYTES
-    bias = 2 * _SUBLANES * tiles.n * _WORD_BYTES
+    bias = 2 * SUBLANES * tiles.n * _WORD_BYTES
     return int(factors + tiles.m * tiles.n * result_bytes + bias)
 
 
@@ -115,7 +115,7 @@ def _shrink_to_call(tiles: Tiles, problem: StructuredGemm) -> Tiles:
         is_square = problem.result.is_mirrored or (problem.factor.uplo and problem.side == "a")
         size, unit = (
             problem.gemm.sizes[axis],
-            _LANES if is_square else _alignment(problem.gemm, axis),
+            LANES if is_square else _alignment(problem.gemm, axis),
         )
         steps = pl.cdiv(size, getattr(tiles, axis))
         return pl.cdiv(size, steps * unit) * unit
@@ -130,13 +130,13 @@ def _alignment(call: Gemm, axis: str) -> int:
         x = getattr(call, name)
         if isinstance(x, BlockScaled) and axes[x.matrix_axis] == axis:
             # Whole sublanes of scales, and whole registers of packed bytes.
-            size = _LANES if x.matrix_axis == -1 else _SUBLANES * _WORD_BYTES
-            blocks = math.lcm(_SUBLANES, size // math.gcd(size, x.format.block_bytes))
+            size = LANES if x.matrix_axis == -1 else SUBLANES * _WORD_BYTES
+            blocks = math.lcm(SUBLANES, size // math.gcd(size, x.format.block_bytes))
             units.append(blocks * x.format.block)
     if units:
         return math.lcm(*units)
     if axis != "m" or call.trans_a != "N" or isinstance(call.a, BlockScaled):
-        return _LANES
+        return LANES
     dtypes = [call.out_dtype, *(x.dtype for x in (call.a, call.c) if x is not None)]
     # A register packs the rows of narrow types, and bfloat16 may be what is multiplied.
-    return _SUBLANES * _WORD_BYTES // min(2, *(dtype.itemsize for dtype in dtypes))
+    return SUBLANES * _WORD_BYTES // min(2, *(dtype.itemsize for dtype in dtypes))

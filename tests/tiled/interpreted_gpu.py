@@ -11,7 +11,7 @@ import numpy as np
 import ptx_interpreter
 from gpu_compiler import H100, compile_for
 
-from jblas.lowering.gpu.sweep_kernels import Gpu
+from jblas.lowering.gpu.sweep_kernels import GpuPlatform
 
 # A process compiles a kernel only once, and dumps no second copy, so each gets a new name.
 _SERIALS = itertools.count()
@@ -25,7 +25,7 @@ class Launch:
 
 
 @dataclasses.dataclass(frozen=True)
-class InterpretedGpu(Gpu):
+class InterpretedGpu(GpuPlatform):
     chip: object = H100
     launches: list = dataclasses.field(default_factory=list, compare=False)
 

@@ -2,12 +2,10 @@
 
 import dataclasses
 
-import jax
 import pytest
-from jax._src import dispatch
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from tiled_problems import LARGE, LAYOUTS, TILED_CASES, XLA_MATMUL, error_on, in_dtype
+from tpu_interpreter import STRICT, RaceError, watching_for_races
 from tpu_lowering import kernels_in, lower, mesh_of
 from tpu_problems import CHIPS
 
@@ -20,45 +18,14 @@ from jblas.lowering.tiled.kernels import tiled_kernels
 from jblas.lowering.tpu import sweep, sweep_blocks
 from jblas.lowering.tpu.sweep_kernels import PLATFORMS, SWEEP_KERNELS
 
-STRICT = pltpu.InterpretParams(
-    detect_races=True, num_cores_or_threads=2, uninitialized_memory="nan", random_seed=1
-)
 DTYPES = "float32", "bfloat16"
-
-
-class RaceError(Exception):
-    pass
-
-
-@pytest.fixture(autouse=True)
-def cropped_results(monkeypatch):
-    """JAX's interpreter returns an aliased result padded to whole tiles."""
-    interpret = interpret_pallas_call.interpret_pallas_call
-
-    def cropped(*operands, out_avals, **params):
-        results = interpret(*operands, out_avals=out_avals, **params)
-        return [x[tuple(map(slice, t.shape))] for x, t in zip(results, out_avals, strict=True)]
-
-    monkeypatch.setattr(interpret_pallas_call, "interpret_pallas_call", cropped)
 
 
 def strict_error(problem, platform):
     platforms = {"": dataclasses.replace(platform, interpret=STRICT)}
     kernels = tiled_kernels("tpu", "pallas", platforms, [XLA_MATMUL], lambda call, target: None)
-    pltpu.reset_tpu_interpret_mode_state()
-    try:
-        error = error_on(kernels, Target("tpu"), problem)
-        jax.effects_barrier()
-    except jax.errors.JaxRuntimeError as failure:
-        # The failed callback would otherwise fail every later one in this process.
-        dispatch.runtime_tokens.clear()
-        if "RACE DETECTED" in str(failure):
-            raise RaceError from failure
-        raise
-    # Before JAX 0.12 a race is only recorded.
-    if interpret_pallas_call.races.races_found:
-        raise RaceError
-    return error
+    with watching_for_races():
+        return error_on(kernels, Target("tpu"), problem)
 
 
 @pytest.fixture

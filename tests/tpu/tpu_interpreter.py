@@ -1,5 +1,6 @@
-"""Runs the matmul in the TPU interpreter, with race detection and NaN-filled memory."""
+"""Runs kernels in the TPU interpreter, with race detection and NaN-filled memory."""
 
+import contextlib
 from unittest import mock
 
 import jax
@@ -27,13 +28,12 @@ def _unpadded(*arguments, out_avals, _run=interpret_pallas_call.interpret_pallas
     return [x[tuple(map(slice, aval.shape))] for x, aval in zip(results, out_avals, strict=True)]
 
 
-@mock.patch.object(interpret_pallas_call, "interpret_pallas_call", _unpadded)
-def interpret(call, tiles=None, chip="v5p"):
-    target = Target("tpu", CHIPS[chip][0])
+@contextlib.contextmanager
+def watching_for_races():
     pltpu.reset_tpu_interpret_mode_state()
-    run = jax.jit(lambda call: Matmul(tiles=tiles, interpret=STRICT)(call, target))
     try:
-        result = np.asarray(run(call))
+        with mock.patch.object(interpret_pallas_call, "interpret_pallas_call", _unpadded):
+            yield
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:
         # The failed callback would otherwise fail every later one in this process.
@@ -44,5 +44,11 @@ def interpret(call, tiles=None, chip="v5p"):
     # Before JAX 0.12 a race is only recorded.
     if interpret_pallas_call.races.races_found:
         raise RaceError
+
+
+def interpret(call, tiles=None, chip="v5p"):
+    matmul, target = Matmul(tiles=tiles, interpret=STRICT), Target("tpu", CHIPS[chip][0])
+    with watching_for_races():
+        result = np.asarray(jax.jit(lambda call: matmul(call, target))(call))
     assert (result.shape, result.dtype) == (call.shape, call.out_dtype)
     return result
