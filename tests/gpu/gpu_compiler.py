@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.metadata
+import itertools
 import pathlib
 import re
 import tempfile
@@ -15,6 +17,9 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jblas.lowering.gpu.support import OLDEST_JAX
+
+PRODUCT = r"\b(?:[HIQ]GMMA|[HID]MMA|UTC[HIQO]MMA)\b"
+_SERIALS = itertools.count()
 
 
 def require_jax(version=OLDEST_JAX):
@@ -99,7 +104,6 @@ class Binary:
     ptx: str
     sass: str
     ptxas_log: str
-    resources: str
     passes: str
 
     @property
@@ -111,8 +115,15 @@ class Binary:
         return max(map(int, re.findall(r"(\d+) bytes spill stores", self.ptxas_log)))
 
     @property
+    def host_code(self):
+        """The MLIR of the launch function, up to the end of the launch itself."""
+        end = self.passes.index("\n", self.passes.rindex("gpu.launch_func"))
+        return self.passes[self.passes.rindex("func.func", 0, end) : end]
+
+    @property
     def shared_bytes(self):
-        return int(re.search(r"smem_scratch_bytes=(\d+)", self.resources)[1])
+        name = re.search(r"dynamic_shared_memory_size (%\w+)", self.host_code)[1]
+        return int(re.search(rf"{name} = llvm.mlir.constant\((\d+)", self.host_code)[1])
 
     @property
     def warnings(self):
@@ -146,21 +157,26 @@ def _instructions(sass):
 
 
 def compile_for(chip, fn, *args, sharding=None, donated=()):
-    """Returns the executable and the Mosaic GPU kernels in it.
+    """Returns the executable and the distinct Mosaic GPU kernels in it."""
+    # Imported late, since it fails on a JAX that is too old.
+    from jax.experimental.mosaic.gpu import core
 
-    A process compiles a kernel only once, so it is not among those of a second call.
-    """
+    # A process compiles and dumps a kernel only once, unless its hash differs.
+    salt = b"%d" % next(_SERIALS)
+    salted = types.SimpleNamespace(sha256=lambda module: hashlib.sha256(module + salt))
     sharding = sharding or NamedSharding(Mesh(chip.devices(), "device"), PartitionSpec())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as name, chip.as_default_device():
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(core, "hashlib", salted)
             patch.setenv("MOSAIC_GPU_DUMP_TO", name)
             executable = jax.jit(fn, donate_argnums=donated).lower(*args).compile()
-        suffixes = (".ptx", ".sass_ctrl", ".ptxas", ".resources.txt", ".mlir-passes.log")
+        suffixes = (".ptx", ".sass_ctrl", ".ptxas", ".mlir-passes.log")
         binaries = [
             Binary(*(ptx.with_suffix(suffix).read_text() for suffix in suffixes))
             for ptx in sorted(pathlib.Path(name).glob("*.ptx"))
         ]
+    assert binaries
     # A process keeps to the first architecture that it compiles for, and may not say so.
     assert all("'sm_{}{}".format(*chip.capability) in binary.ptxas_log for binary in binaries)
     return executable, binaries

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 
 import jax
@@ -12,9 +11,6 @@ import ptx_interpreter
 from gpu_compiler import H100, compile_for
 
 from jblas.lowering.gpu.sweep_kernels import GpuPlatform
-
-# A process compiles a kernel only once, and dumps no second copy, so each gets a new name.
-_SERIALS = itertools.count()
 
 
 @dataclasses.dataclass
@@ -30,8 +26,7 @@ class InterpretedGpu(GpuPlatform):
     launches: list = dataclasses.field(default_factory=list, compare=False)
 
     def launch(self, tiling, inputs):
-        sweep = tiling.sweep.replace(name=f"interpreted{next(_SERIALS)}")
-        compiled = functools.partial(super().launch, dataclasses.replace(tiling, sweep=sweep))
+        compiled = functools.partial(super().launch, tiling)
         executable, (binary,) = compile_for(self.chip, compiled, inputs)
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), executable.out_info)
         self.launches.append(launch := Launch(binary))
@@ -57,8 +52,7 @@ class InterpretedGpu(GpuPlatform):
 
 def _parameters(binary):
     """Which of the call's buffers the host passes as each parameter of the kernel."""
-    end = binary.passes.index("\n", binary.passes.rindex("gpu.launch_func"))
-    host = binary.passes[binary.passes.rindex("func.func", 0, end) : end]
+    host = binary.host_code
     slots = dict(re.findall(r"(%\w+) = llvm.getelementptr %\w+\[(\d+)\]", host))
     loads = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
     return [int(slots.get(loads[x], 0)) for x in re.findall(r"%\w+", host.split(" args(")[1])]

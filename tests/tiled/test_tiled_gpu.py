@@ -35,6 +35,9 @@ from jblas.lowering.tiled.tile import Tile
 require_compiler()
 
 TARGET = Target("cuda")
+UNALIGNED = "spmv", "sbmv", "spr", "tpttr", "trsv"
+# What an H100 can issue, 132 x 128 lanes at 1.98 GHz, while it moves 85% of 3 TB/s.
+INSTRUCTIONS_PER_BYTE = 13.1
 
 
 @pytest.fixture(autouse=True)
@@ -116,26 +119,33 @@ def test_the_interpreter_finds_a_planted_fault(monkeypatch, owner, name, fault, 
         interpreted(RoutineProblem("geam", (5, 1030), flags="NN"))
 
 
+def load_bits(call):
+    return 64 if ("axis", 0) in call.options and call.dtype[-2:] == "16" else 128
+
+
 def assert_built_for_bandwidth(chip, call, kernel=None):
     with only(kernel, "pallas"), jax.enable_x64(call.dtype == "float64"):
-        program, binaries = compile_for(chip, lambda x: call.compute(x), call.types())
-    assert "mosaic_gpu" in program.as_text()
-    is_unaligned = call.routine in ("spmv", "sbmv", "spr", "tpttr", "trsv")
-    width = "64" if ("axis", 0) in call.options and call.dtype[-2:] == "16" else "128"
+        _, binaries = compile_for(chip, lambda x: call.compute(x), call.types())
     for binary in binaries:
-        assert "'sm_{}{}".format(*chip.capability) in binary.ptxas_log
         assert binary.spilled_bytes == 0, call
         assert not binary.warnings
         # Three blocks fit each multiprocessor.
         assert binary.registers <= 168 or chip != H100, call
-        assert is_unaligned or f"LDG.E.{width}" in binary.sass, call
+        assert call.routine in UNALIGNED or f"LDG.E.{load_bits(call)}" in binary.sass, call
+    return binaries
 
 
 @pytest.mark.parametrize("call", LARGE, ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.thorough
-def test_large_calls_compile_to_wide_loads_with_no_spill(call, dtype):
-    assert_built_for_bandwidth(H100, in_dtype(call, dtype))
+def test_large_calls_have_wide_loads_and_no_spill_and_fit_the_roofline(call, dtype):
+    call = in_dtype(call, dtype)
+    binary, *_ = assert_built_for_bandwidth(H100, call)
+    if call.routine not in UNALIGNED:
+        issued = [line for line in binary.instructions if not line.startswith("NOP")]
+        loaded = binary.sass.count(f"LDG.E.{load_bits(call)}") * load_bits(call) // 8
+        print(f"{len(issued) / loaded:.1f} instructions for each byte loaded")
+        assert len(issued) <= INSTRUCTIONS_PER_BYTE * loaded
 
 
 def check_on(chip, turn):

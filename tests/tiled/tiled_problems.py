@@ -11,13 +11,13 @@ import pytest
 import jblas
 from jblas import mx
 from jblas.check.epilogue import EPILOGUE_CASES
+from jblas.check.kernels import only
 from jblas.check.quantize import QUANTIZE_CASES, QuantizeProblem
 from jblas.check.routine_cases import ROUTINE_CASES
 from jblas.check.routine_problem import RoutineProblem
 from jblas.lowering.batches import fold_batch
 from jblas.lowering.kernel import Kernel
 from jblas.primitives.routine import Call
-from jblas.primitives.settings import Limits, within
 
 _SERIALS = itertools.count()
 _OTHERS = re.compile(r"(sy|he)(mm|rk|r2k)|trmm|rotm?g")
@@ -151,7 +151,7 @@ def run_on(kernels, target, function, inputs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Call, "bind", bind)
         # New settings keep these traces apart from the others that the public functions cache.
-        with within(Limits(kernel=f"traced{next(_SERIALS)}")):
+        with only(f"traced{next(_SERIALS)}", "pallas"):
             result = jax.jit(lambda inputs: function(inputs))(inputs)
     assert used
     return jax.tree.map(np.asarray, result)
