@@ -8,9 +8,9 @@ from jblas.contraction import dot_general
 from jblas.experts import grouped_gemm
 from jblas.explanation import explain
 from jblas.extensions import dgmm, geam, tpttr, trttp
+from jblas.handle.buffer import Buffer
 from jblas.handle.errors import BlasError, Status
 from jblas.handle.handle import Handle
-from jblas.handle.memory import Buffer
 from jblas.handle.stream import Stream
 from jblas.level1 import (
     asum,

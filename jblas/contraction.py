@@ -67,7 +67,7 @@ def dot_general(
     contracted, batch = (tuple(map(_as_axes, pair)) for pair in dimension_numbers)
     precision = tuple(precision) if isinstance(precision, list) else precision
     dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-    flags = tuple(views), (contracted, batch), precision, dtype, out_sharding, recipe
+    flags: Any = tuple(views), (contracted, batch), precision, dtype, out_sharding, recipe
     return jitted(_dot_general, *flags)(operands, key)
 
 

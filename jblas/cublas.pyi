@@ -7,10 +7,11 @@ from typing import Any
 from jax import Array
 from jax.typing import DTypeLike
 
-from jblas.handle.memory import Pointer, Scalar
+from jblas.handle.buffer import Pointer, Scalar
 from jblas.handle.handle import Handle
 from jblas.handle.stream import Stream
-from jblas.handle.vendors.lt import Algo, Descriptor, HeuristicResult
+from jblas.handle.vendors.lt import Algo, HeuristicResult
+from jblas.handle.vendors.lt_descriptors import Descriptor
 from jblas.handle.vendors.vendor import StatusCode
 
 CUBLAS_STATUS_SUCCESS: int
@@ -283,808 +284,808 @@ def cublasSetMathMode(handle: Handle, mode: int) -> StatusCode: ...
 def cublasGetMathMode(handle: Handle) -> tuple[StatusCode, int]: ...
 def cublasSetAtomicsMode(handle: Handle, mode: int) -> StatusCode: "In either mode, results are the same on every run."
 def cublasGetAtomicsMode(handle: Handle) -> tuple[StatusCode, int]: ...
-def cublasIsamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIsamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is float32 (result: int32)."
 cublasIsamax_v2 = cublasIsamax
-def cublasIsamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIsamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is float32 (result: int64)."
 cublasIsamax_v2_64 = cublasIsamax_64
-def cublasIdamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIdamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is float64 (result: int32)."
 cublasIdamax_v2 = cublasIdamax
-def cublasIdamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIdamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is float64 (result: int64)."
 cublasIdamax_v2_64 = cublasIdamax_64
-def cublasIcamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIcamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is complex64 (result: int32)."
 cublasIcamax_v2 = cublasIcamax
-def cublasIcamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIcamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is complex64 (result: int64)."
 cublasIcamax_v2_64 = cublasIcamax_64
-def cublasIzamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIzamax(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is complex128 (result: int32)."
 cublasIzamax_v2 = cublasIzamax
-def cublasIzamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
+def cublasIzamax_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements. The type is complex128 (result: int64)."
 cublasIzamax_v2_64 = cublasIzamax_64
-def cublasIsamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIsamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is float32 (result: int32)."
 cublasIsamin_v2 = cublasIsamin
-def cublasIsamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIsamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is float32 (result: int64)."
 cublasIsamin_v2_64 = cublasIsamin_64
-def cublasIdamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIdamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is float64 (result: int32)."
 cublasIdamin_v2 = cublasIdamin
-def cublasIdamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIdamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is float64 (result: int64)."
 cublasIdamin_v2_64 = cublasIdamin_64
-def cublasIcamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIcamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is complex64 (result: int32)."
 cublasIcamin_v2 = cublasIcamin
-def cublasIcamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIcamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is complex64 (result: int64)."
 cublasIcamin_v2_64 = cublasIcamin_64
-def cublasIzamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIzamin(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is complex128 (result: int32)."
 cublasIzamin_v2 = cublasIzamin
-def cublasIzamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
+def cublasIzamin_64(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements. The type is complex128 (result: int64)."
 cublasIzamin_v2_64 = cublasIzamin_64
-def cublasSaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y."
+def cublasSaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y. x and y have n elements. The type is float32."
 cublasSaxpy_v2 = cublasSaxpy
 cublasSaxpy_64 = cublasSaxpy
 cublasSaxpy_v2_64 = cublasSaxpy
-def cublasDaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y."
+def cublasDaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y. x and y have n elements. The type is float64."
 cublasDaxpy_v2 = cublasDaxpy
 cublasDaxpy_64 = cublasDaxpy
 cublasDaxpy_v2_64 = cublasDaxpy
-def cublasCaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y."
+def cublasCaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y. x and y have n elements. The type is complex64."
 cublasCaxpy_v2 = cublasCaxpy
 cublasCaxpy_64 = cublasCaxpy
 cublasCaxpy_v2_64 = cublasCaxpy
-def cublasZaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y."
+def cublasZaxpy(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = alpha * x + y. x and y have n elements. The type is complex128."
 cublasZaxpy_v2 = cublasZaxpy
 cublasZaxpy_64 = cublasZaxpy
 cublasZaxpy_v2_64 = cublasZaxpy
-def cublasScopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x."
+def cublasScopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x. x and y have n elements. The type is float32."
 cublasScopy_v2 = cublasScopy
 cublasScopy_64 = cublasScopy
 cublasScopy_v2_64 = cublasScopy
-def cublasDcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x."
+def cublasDcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x. x and y have n elements. The type is float64."
 cublasDcopy_v2 = cublasDcopy
 cublasDcopy_64 = cublasDcopy
 cublasDcopy_v2_64 = cublasDcopy
-def cublasCcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x."
+def cublasCcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x. x and y have n elements. The type is complex64."
 cublasCcopy_v2 = cublasCcopy
 cublasCcopy_64 = cublasCcopy
 cublasCcopy_v2_64 = cublasCcopy
-def cublasZcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x."
+def cublasZcopy(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "y = x. x and y have n elements. The type is complex128."
 cublasZcopy_v2 = cublasZcopy
 cublasZcopy_64 = cublasZcopy
 cublasZcopy_v2_64 = cublasZcopy
-def cublasSdot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y)."
+def cublasSdot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y). x and y have n elements. The type is float32."
 cublasSdot_v2 = cublasSdot
 cublasSdot_64 = cublasSdot
 cublasSdot_v2_64 = cublasSdot
-def cublasDdot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y)."
+def cublasDdot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y). x and y have n elements. The type is float64."
 cublasDdot_v2 = cublasDdot
 cublasDdot_64 = cublasDdot
 cublasDdot_v2_64 = cublasDdot
-def cublasCdotu(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y)."
+def cublasCdotu(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y). x and y have n elements. The type is complex64."
 cublasCdotu_v2 = cublasCdotu
 cublasCdotu_64 = cublasCdotu
 cublasCdotu_v2_64 = cublasCdotu
-def cublasZdotu(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y)."
+def cublasZdotu(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(x * y). x and y have n elements. The type is complex128."
 cublasZdotu_v2 = cublasZdotu
 cublasZdotu_64 = cublasZdotu
 cublasZdotu_v2_64 = cublasZdotu
-def cublasSrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasSrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is float32."
 cublasSrot_v2 = cublasSrot
 cublasSrot_64 = cublasSrot
 cublasSrot_v2_64 = cublasSrot
-def cublasDrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasDrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is float64."
 cublasDrot_v2 = cublasDrot
 cublasDrot_64 = cublasDrot
 cublasDrot_v2_64 = cublasDrot
-def cublasCrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasCrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is complex64."
 cublasCrot_v2 = cublasCrot
 cublasCrot_64 = cublasCrot
 cublasCrot_v2_64 = cublasCrot
-def cublasZrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasZrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is complex128."
 cublasZrot_v2 = cublasZrot
 cublasZrot_64 = cublasZrot
 cublasZrot_v2_64 = cublasZrot
-def cublasSrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0)."
+def cublasSrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars. The type is float32."
 cublasSrotg_v2 = cublasSrotg
-def cublasDrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0)."
+def cublasDrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars. The type is float64."
 cublasDrotg_v2 = cublasDrotg
-def cublasCrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0)."
+def cublasCrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars. The type is complex64."
 cublasCrotg_v2 = cublasCrotg
-def cublasZrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0)."
+def cublasZrotg(handle: Handle | None, a: Pointer, b: Pointer, c: Pointer, s: Pointer) -> StatusCode: "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars. The type is complex128."
 cublasZrotg_v2 = cublasZrotg
-def cublasSscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasSscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is float32."
 cublasSscal_v2 = cublasSscal
 cublasSscal_64 = cublasSscal
 cublasSscal_v2_64 = cublasSscal
-def cublasDscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasDscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is float64."
 cublasDscal_v2 = cublasDscal
 cublasDscal_64 = cublasDscal
 cublasDscal_v2_64 = cublasDscal
-def cublasCscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasCscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is complex64."
 cublasCscal_v2 = cublasCscal
 cublasCscal_64 = cublasCscal
 cublasCscal_v2_64 = cublasCscal
-def cublasZscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasZscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is complex128."
 cublasZscal_v2 = cublasZscal
 cublasZscal_64 = cublasZscal
 cublasZscal_v2_64 = cublasZscal
-def cublasSswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "Exchanges x and y."
+def cublasSswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "x, y = y, x. x and y have n elements. The type is float32."
 cublasSswap_v2 = cublasSswap
 cublasSswap_64 = cublasSswap
 cublasSswap_v2_64 = cublasSswap
-def cublasDswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "Exchanges x and y."
+def cublasDswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "x, y = y, x. x and y have n elements. The type is float64."
 cublasDswap_v2 = cublasDswap
 cublasDswap_64 = cublasDswap
 cublasDswap_v2_64 = cublasDswap
-def cublasCswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "Exchanges x and y."
+def cublasCswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "x, y = y, x. x and y have n elements. The type is complex64."
 cublasCswap_v2 = cublasCswap
 cublasCswap_64 = cublasCswap
 cublasCswap_v2_64 = cublasCswap
-def cublasZswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "Exchanges x and y."
+def cublasZswap(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int) -> StatusCode: "x, y = y, x. x and y have n elements. The type is complex128."
 cublasZswap_v2 = cublasZswap
 cublasZswap_64 = cublasZswap
 cublasZswap_v2_64 = cublasZswap
-def cublasSasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|)."
+def cublasSasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|). x has n elements. The type is float32."
 cublasSasum_v2 = cublasSasum
 cublasSasum_64 = cublasSasum
 cublasSasum_v2_64 = cublasSasum
-def cublasDasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|)."
+def cublasDasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|). x has n elements. The type is float64."
 cublasDasum_v2 = cublasDasum
 cublasDasum_64 = cublasDasum
 cublasDasum_v2_64 = cublasDasum
-def cublasScasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|)."
+def cublasScasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|). x has n elements. The type is complex64 (result: float32)."
 cublasScasum_v2 = cublasScasum
 cublasScasum_64 = cublasScasum
 cublasScasum_v2_64 = cublasScasum
-def cublasDzasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|)."
+def cublasDzasum(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sum(|re(x)| + |im(x)|). x has n elements. The type is complex128 (result: float64)."
 cublasDzasum_v2 = cublasDzasum
 cublasDzasum_64 = cublasDzasum
 cublasDzasum_v2_64 = cublasDzasum
-def cublasSnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the 2-norm of x."
+def cublasSnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sqrt(sum(|x|^2)). x has n elements. The type is float32."
 cublasSnrm2_v2 = cublasSnrm2
 cublasSnrm2_64 = cublasSnrm2
 cublasSnrm2_v2_64 = cublasSnrm2
-def cublasDnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the 2-norm of x."
+def cublasDnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sqrt(sum(|x|^2)). x has n elements. The type is float64."
 cublasDnrm2_v2 = cublasDnrm2
 cublasDnrm2_64 = cublasDnrm2
 cublasDnrm2_v2_64 = cublasDnrm2
-def cublasScnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the 2-norm of x."
+def cublasScnrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sqrt(sum(|x|^2)). x has n elements. The type is complex64 (result: float32)."
 cublasScnrm2_v2 = cublasScnrm2
 cublasScnrm2_64 = cublasScnrm2
 cublasScnrm2_v2_64 = cublasScnrm2
-def cublasDznrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns the 2-norm of x."
+def cublasDznrm2(handle: Handle | None, n: int, x: Pointer, incx: int, result: Pointer) -> StatusCode: "Returns sqrt(sum(|x|^2)). x has n elements. The type is complex128 (result: float64)."
 cublasDznrm2_v2 = cublasDznrm2
 cublasDznrm2_64 = cublasDznrm2
 cublasDznrm2_v2_64 = cublasDznrm2
-def cublasSrotm(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, param: Scalar) -> StatusCode: "Applies the modified rotation in param to x and y."
+def cublasSrotm(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, param: Scalar) -> StatusCode: "x, y = h11 * x + h12 * y, h21 * x + h22 * y. x and y have n elements, and param is (flag, h11, h21, h12, h22). The type is float32."
 cublasSrotm_v2 = cublasSrotm
 cublasSrotm_64 = cublasSrotm
 cublasSrotm_v2_64 = cublasSrotm
-def cublasDrotm(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, param: Scalar) -> StatusCode: "Applies the modified rotation in param to x and y."
+def cublasDrotm(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, param: Scalar) -> StatusCode: "x, y = h11 * x + h12 * y, h21 * x + h22 * y. x and y have n elements, and param is (flag, h11, h21, h12, h22). The type is float64."
 cublasDrotm_v2 = cublasDrotm
 cublasDrotm_64 = cublasDrotm
 cublasDrotm_v2_64 = cublasDrotm
-def cublasSrotmg(handle: Handle | None, d1: Pointer, d2: Pointer, x1: Pointer, y1: Scalar, param: Pointer) -> StatusCode: "Gives (d1, d2, x1, param), the modified rotation that zeroes y1."
+def cublasSrotmg(handle: Handle | None, d1: Pointer, d2: Pointer, x1: Pointer, y1: Scalar, param: Pointer) -> StatusCode: "Gives (d1, d2, x1, param), a modified rotation with h21 * x1 + h22 * y1 = 0. param has 5 elements, and the others are scalars. The type is float32."
 cublasSrotmg_v2 = cublasSrotmg
-def cublasDrotmg(handle: Handle | None, d1: Pointer, d2: Pointer, x1: Pointer, y1: Scalar, param: Pointer) -> StatusCode: "Gives (d1, d2, x1, param), the modified rotation that zeroes y1."
+def cublasDrotmg(handle: Handle | None, d1: Pointer, d2: Pointer, x1: Pointer, y1: Scalar, param: Pointer) -> StatusCode: "Gives (d1, d2, x1, param), a modified rotation with h21 * x1 + h22 * y1 = 0. param has 5 elements, and the others are scalars. The type is float64."
 cublasDrotmg_v2 = cublasDrotmg
-def cublasCdotc(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(conj(x) * y)."
+def cublasCdotc(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(conj(x) * y). x and y have n elements. The type is complex64."
 cublasCdotc_v2 = cublasCdotc
 cublasCdotc_64 = cublasCdotc
 cublasCdotc_v2_64 = cublasCdotc
-def cublasZdotc(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(conj(x) * y)."
+def cublasZdotc(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, result: Pointer) -> StatusCode: "Returns sum(conj(x) * y). x and y have n elements. The type is complex128."
 cublasZdotc_v2 = cublasZdotc
 cublasZdotc_64 = cublasZdotc
 cublasZdotc_v2_64 = cublasZdotc
-def cublasCsrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasCsrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is complex64 (s: float32)."
 cublasCsrot_v2 = cublasCsrot
 cublasCsrot_64 = cublasCsrot
 cublasCsrot_v2_64 = cublasCsrot
-def cublasZdrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasZdrot(handle: Handle | None, n: int, x: Pointer, incx: int, y: Pointer, incy: int, c: Scalar, s: Scalar) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements. The type is complex128 (s: float64)."
 cublasZdrot_v2 = cublasZdrot
 cublasZdrot_64 = cublasZdrot
 cublasZdrot_v2_64 = cublasZdrot
-def cublasCsscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasCsscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is complex64 (alpha: float32)."
 cublasCsscal_v2 = cublasCsscal
 cublasCsscal_64 = cublasCsscal
 cublasCsscal_v2_64 = cublasCsscal
-def cublasZdscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x."
+def cublasZdscal(handle: Handle | None, n: int, alpha: Scalar, x: Pointer, incx: int) -> StatusCode: "x = alpha * x. x has n elements. The type is complex128 (alpha: float64)."
 cublasZdscal_v2 = cublasZdscal
 cublasZdscal_64 = cublasZdscal
 cublasZdscal_v2_64 = cublasZdscal
-def cublasIamaxEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
-def cublasIamaxEx_64(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|."
-def cublasIaminEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
-def cublasIaminEx_64(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|."
-def cublasCopyEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int) -> StatusCode: "y = x."
+def cublasIamaxEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements."
+def cublasIamaxEx_64(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the greatest |re| + |im|. x has n elements."
+def cublasIaminEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements."
+def cublasIaminEx_64(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer) -> StatusCode: "Returns the index, from 1, of the least |re| + |im|. x has n elements."
+def cublasCopyEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int) -> StatusCode: "y = x. x and y have n elements."
 cublasCopyEx_64 = cublasCopyEx
-def cublasSwapEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int) -> StatusCode: "Exchanges x and y."
+def cublasSwapEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int) -> StatusCode: "x, y = y, x. x and y have n elements."
 cublasSwapEx_64 = cublasSwapEx
-def cublasAsumEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(|re(x)| + |im(x)|)."
+def cublasAsumEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(|re(x)| + |im(x)|). x has n elements."
 cublasAsumEx_64 = cublasAsumEx
-def cublasNrm2Ex(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns the 2-norm of x."
+def cublasNrm2Ex(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sqrt(sum(|x|^2)). x has n elements."
 cublasNrm2Ex_64 = cublasNrm2Ex
-def cublasDotEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(x * y)."
+def cublasDotEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(x * y). x and y have n elements."
 cublasDotEx_64 = cublasDotEx
-def cublasDotcEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(conj(x) * y)."
+def cublasDotcEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, result: Pointer, result_type: int, execution_type: int) -> StatusCode: "Returns sum(conj(x) * y). x and y have n elements."
 cublasDotcEx_64 = cublasDotcEx
-def cublasAxpyEx(handle: Handle | None, n: int, alpha: Scalar, alpha_type: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, execution_type: int) -> StatusCode: "y = alpha * x + y."
+def cublasAxpyEx(handle: Handle | None, n: int, alpha: Scalar, alpha_type: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, execution_type: int) -> StatusCode: "y = alpha * x + y. x and y have n elements."
 cublasAxpyEx_64 = cublasAxpyEx
-def cublasScalEx(handle: Handle | None, n: int, alpha: Scalar, alpha_type: int, x: Pointer, x_type: int, incx: int, execution_type: int) -> StatusCode: "x = alpha * x."
+def cublasScalEx(handle: Handle | None, n: int, alpha: Scalar, alpha_type: int, x: Pointer, x_type: int, incx: int, execution_type: int) -> StatusCode: "x = alpha * x. x has n elements."
 cublasScalEx_64 = cublasScalEx
-def cublasRotEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, c: Scalar, s: Scalar, cs_type: int, execution_type: int) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x."
+def cublasRotEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, c: Scalar, s: Scalar, cs_type: int, execution_type: int) -> StatusCode: "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements."
 cublasRotEx_64 = cublasRotEx
-def cublasRotgEx(handle: Handle | None, a: Pointer, b: Pointer, ab_type: int, c: Pointer, s: Pointer, cs_type: int, execution_type: int) -> StatusCode: "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0)."
-def cublasRotmEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, param: Scalar, param_type: int, execution_type: int) -> StatusCode: "Applies the modified rotation in param to x and y."
+def cublasRotgEx(handle: Handle | None, a: Pointer, b: Pointer, ab_type: int, c: Pointer, s: Pointer, cs_type: int, execution_type: int) -> StatusCode: "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars."
+def cublasRotmEx(handle: Handle | None, n: int, x: Pointer, x_type: int, incx: int, y: Pointer, y_type: int, incy: int, param: Scalar, param_type: int, execution_type: int) -> StatusCode: "x, y = h11 * x + h12 * y, h21 * x + h22 * y. x and y have n elements, and param is (flag, h11, h21, h12, h22)."
 cublasRotmEx_64 = cublasRotmEx
-def cublasRotmgEx(handle: Handle | None, d1: Pointer, d1_type: int, d2: Pointer, d2_type: int, x1: Pointer, x1_type: int, y1: Scalar, y1_type: int, param: Pointer, param_type: int, execution_type: int) -> StatusCode: "Gives (d1, d2, x1, param), the modified rotation that zeroes y1."
-def cublasSgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasRotmgEx(handle: Handle | None, d1: Pointer, d1_type: int, d2: Pointer, d2_type: int, x1: Pointer, x1_type: int, y1: Scalar, y1_type: int, param: Pointer, param_type: int, execution_type: int) -> StatusCode: "Gives (d1, d2, x1, param), a modified rotation with h21 * x1 + h22 * y1 = 0. param has 5 elements, and the others are scalars."
+def cublasSgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float32."
 cublasSgemv_v2 = cublasSgemv
 cublasSgemv_64 = cublasSgemv
 cublasSgemv_v2_64 = cublasSgemv
-def cublasDgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasDgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float64."
 cublasDgemv_v2 = cublasDgemv
 cublasDgemv_64 = cublasDgemv
 cublasDgemv_v2_64 = cublasDgemv
-def cublasCgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasCgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex64."
 cublasCgemv_v2 = cublasCgemv
 cublasCgemv_64 = cublasCgemv
 cublasCgemv_v2_64 = cublasCgemv
-def cublasZgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasZgemv(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex128."
 cublasZgemv_v2 = cublasZgemv
 cublasZgemv_64 = cublasZgemv
 cublasZgemv_v2_64 = cublasZgemv
-def cublasSgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y, for a band matrix A."
+def cublasSgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n, in kl + ku + 1 rows of band storage. The type is float32."
 cublasSgbmv_v2 = cublasSgbmv
 cublasSgbmv_64 = cublasSgbmv
 cublasSgbmv_v2_64 = cublasSgbmv
-def cublasDgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y, for a band matrix A."
+def cublasDgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n, in kl + ku + 1 rows of band storage. The type is float64."
 cublasDgbmv_v2 = cublasDgbmv
 cublasDgbmv_64 = cublasDgbmv
 cublasDgbmv_v2_64 = cublasDgbmv
-def cublasCgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y, for a band matrix A."
+def cublasCgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n, in kl + ku + 1 rows of band storage. The type is complex64."
 cublasCgbmv_v2 = cublasCgbmv
 cublasCgbmv_64 = cublasCgbmv
 cublasCgbmv_v2_64 = cublasCgbmv
-def cublasZgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y, for a band matrix A."
+def cublasZgbmv(handle: Handle | None, trans: int, m: int, n: int, kl: int, ku: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n, in kl + ku + 1 rows of band storage. The type is complex128."
 cublasZgbmv_v2 = cublasZgbmv
 cublasZgbmv_64 = cublasZgbmv
 cublasZgbmv_v2_64 = cublasZgbmv
-def cublasSsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric A."
+def cublasSsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, and x and y have n elements. The type is float32."
 cublasSsymv_v2 = cublasSsymv
 cublasSsymv_64 = cublasSsymv
 cublasSsymv_v2_64 = cublasSsymv
-def cublasDsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric A."
+def cublasDsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, and x and y have n elements. The type is float64."
 cublasDsymv_v2 = cublasDsymv
 cublasDsymv_64 = cublasDsymv
 cublasDsymv_v2_64 = cublasDsymv
-def cublasCsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric A."
+def cublasCsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, and x and y have n elements. The type is complex64."
 cublasCsymv_v2 = cublasCsymv
 cublasCsymv_64 = cublasCsymv
 cublasCsymv_v2_64 = cublasCsymv
-def cublasZsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric A."
+def cublasZsymv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, and x and y have n elements. The type is complex128."
 cublasZsymv_v2 = cublasZsymv
 cublasZsymv_64 = cublasZsymv
 cublasZsymv_v2_64 = cublasZsymv
-def cublasSger(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T."
+def cublasSger(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T. A is m x n, x has m elements and y has n. The type is float32."
 cublasSger_v2 = cublasSger
 cublasSger_64 = cublasSger
 cublasSger_v2_64 = cublasSger
-def cublasDger(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T."
+def cublasDger(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T. A is m x n, x has m elements and y has n. The type is float64."
 cublasDger_v2 = cublasDger
 cublasDger_64 = cublasDger
 cublasDger_v2_64 = cublasDger
-def cublasCgeru(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T."
+def cublasCgeru(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T. A is m x n, x has m elements and y has n. The type is complex64."
 cublasCgeru_v2 = cublasCgeru
 cublasCgeru_64 = cublasCgeru
 cublasCgeru_v2_64 = cublasCgeru
-def cublasZgeru(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T."
+def cublasZgeru(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T. A is m x n, x has m elements and y has n. The type is complex128."
 cublasZgeru_v2 = cublasZgeru
 cublasZgeru_64 = cublasZgeru
 cublasZgeru_v2_64 = cublasZgeru
-def cublasSsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric A."
+def cublasSsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, and x has n elements. The type is float32."
 cublasSsyr_v2 = cublasSsyr
 cublasSsyr_64 = cublasSsyr
 cublasSsyr_v2_64 = cublasSsyr
-def cublasDsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric A."
+def cublasDsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, and x has n elements. The type is float64."
 cublasDsyr_v2 = cublasDsyr
 cublasDsyr_64 = cublasDsyr
 cublasDsyr_v2_64 = cublasDsyr
-def cublasCsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric A."
+def cublasCsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, and x has n elements. The type is complex64."
 cublasCsyr_v2 = cublasCsyr
 cublasCsyr_64 = cublasCsyr
 cublasCsyr_v2_64 = cublasCsyr
-def cublasZsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric A."
+def cublasZsyr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, and x has n elements. The type is complex128."
 cublasZsyr_v2 = cublasZsyr
 cublasZsyr_64 = cublasZsyr
 cublasZsyr_v2_64 = cublasZsyr
-def cublasSsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric A."
+def cublasSsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, and x and y have n elements. The type is float32."
 cublasSsyr2_v2 = cublasSsyr2
 cublasSsyr2_64 = cublasSsyr2
 cublasSsyr2_v2_64 = cublasSsyr2
-def cublasDsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric A."
+def cublasDsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, and x and y have n elements. The type is float64."
 cublasDsyr2_v2 = cublasDsyr2
 cublasDsyr2_64 = cublasDsyr2
 cublasDsyr2_v2_64 = cublasDsyr2
-def cublasCsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric A."
+def cublasCsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, and x and y have n elements. The type is complex64."
 cublasCsyr2_v2 = cublasCsyr2
 cublasCsyr2_64 = cublasCsyr2
 cublasCsyr2_v2_64 = cublasCsyr2
-def cublasZsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric A."
+def cublasZsyr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, and x and y have n elements. The type is complex128."
 cublasZsyr2_v2 = cublasZsyr2
 cublasZsyr2_64 = cublasZsyr2
 cublasZsyr2_v2_64 = cublasZsyr2
-def cublasStrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular A."
+def cublasStrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, and x has n elements. The type is float32."
 cublasStrmv_v2 = cublasStrmv
 cublasStrmv_64 = cublasStrmv
 cublasStrmv_v2_64 = cublasStrmv
-def cublasDtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular A."
+def cublasDtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, and x has n elements. The type is float64."
 cublasDtrmv_v2 = cublasDtrmv
 cublasDtrmv_64 = cublasDtrmv
 cublasDtrmv_v2_64 = cublasDtrmv
-def cublasCtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular A."
+def cublasCtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, and x has n elements. The type is complex64."
 cublasCtrmv_v2 = cublasCtrmv
 cublasCtrmv_64 = cublasCtrmv
 cublasCtrmv_v2_64 = cublasCtrmv
-def cublasZtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular A."
+def cublasZtrmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, and x has n elements. The type is complex128."
 cublasZtrmv_v2 = cublasZtrmv
 cublasZtrmv_64 = cublasZtrmv
 cublasZtrmv_v2_64 = cublasZtrmv
-def cublasStbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular band A."
+def cublasStbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is float32."
 cublasStbmv_v2 = cublasStbmv
 cublasStbmv_64 = cublasStbmv
 cublasStbmv_v2_64 = cublasStbmv
-def cublasDtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular band A."
+def cublasDtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is float64."
 cublasDtbmv_v2 = cublasDtbmv
 cublasDtbmv_64 = cublasDtbmv
 cublasDtbmv_v2_64 = cublasDtbmv
-def cublasCtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular band A."
+def cublasCtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is complex64."
 cublasCtbmv_v2 = cublasCtbmv
 cublasCtbmv_64 = cublasCtbmv
 cublasCtbmv_v2_64 = cublasCtbmv
-def cublasZtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular band A."
+def cublasZtbmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is complex128."
 cublasZtbmv_v2 = cublasZtbmv
 cublasZtbmv_64 = cublasZtbmv
 cublasZtbmv_v2_64 = cublasZtbmv
-def cublasStpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular packed A."
+def cublasStpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, packed in AP, and x has n elements. The type is float32."
 cublasStpmv_v2 = cublasStpmv
 cublasStpmv_64 = cublasStpmv
 cublasStpmv_v2_64 = cublasStpmv
-def cublasDtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular packed A."
+def cublasDtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, packed in AP, and x has n elements. The type is float64."
 cublasDtpmv_v2 = cublasDtpmv
 cublasDtpmv_64 = cublasDtpmv
 cublasDtpmv_v2_64 = cublasDtpmv
-def cublasCtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular packed A."
+def cublasCtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, packed in AP, and x has n elements. The type is complex64."
 cublasCtpmv_v2 = cublasCtpmv
 cublasCtpmv_64 = cublasCtpmv
 cublasCtpmv_v2_64 = cublasCtpmv
-def cublasZtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x, for a triangular packed A."
+def cublasZtpmv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A) x. A is triangular and n x n, packed in AP, and x has n elements. The type is complex128."
 cublasZtpmv_v2 = cublasZtpmv
 cublasZtpmv_64 = cublasZtpmv
 cublasZtpmv_v2_64 = cublasZtpmv
-def cublasStrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular A."
+def cublasStrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, and x has n elements. The type is float32."
 cublasStrsv_v2 = cublasStrsv
 cublasStrsv_64 = cublasStrsv
 cublasStrsv_v2_64 = cublasStrsv
-def cublasDtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular A."
+def cublasDtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, and x has n elements. The type is float64."
 cublasDtrsv_v2 = cublasDtrsv
 cublasDtrsv_64 = cublasDtrsv
 cublasDtrsv_v2_64 = cublasDtrsv
-def cublasCtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular A."
+def cublasCtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, and x has n elements. The type is complex64."
 cublasCtrsv_v2 = cublasCtrsv
 cublasCtrsv_64 = cublasCtrsv
 cublasCtrsv_v2_64 = cublasCtrsv
-def cublasZtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular A."
+def cublasZtrsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, and x has n elements. The type is complex128."
 cublasZtrsv_v2 = cublasZtrsv
 cublasZtrsv_64 = cublasZtrsv
 cublasZtrsv_v2_64 = cublasZtrsv
-def cublasStbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular band A."
+def cublasStbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is float32."
 cublasStbsv_v2 = cublasStbsv
 cublasStbsv_64 = cublasStbsv
 cublasStbsv_v2_64 = cublasStbsv
-def cublasDtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular band A."
+def cublasDtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is float64."
 cublasDtbsv_v2 = cublasDtbsv
 cublasDtbsv_64 = cublasDtbsv
 cublasDtbsv_v2_64 = cublasDtbsv
-def cublasCtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular band A."
+def cublasCtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is complex64."
 cublasCtbsv_v2 = cublasCtbsv
 cublasCtbsv_64 = cublasCtbsv
 cublasCtbsv_v2_64 = cublasCtbsv
-def cublasZtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular band A."
+def cublasZtbsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, k: int, A: Pointer, lda: int, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, in k + 1 rows of band storage, and x has n elements. The type is complex128."
 cublasZtbsv_v2 = cublasZtbsv
 cublasZtbsv_64 = cublasZtbsv
 cublasZtbsv_v2_64 = cublasZtbsv
-def cublasStpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular packed A."
+def cublasStpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, packed in AP, and x has n elements. The type is float32."
 cublasStpsv_v2 = cublasStpsv
 cublasStpsv_64 = cublasStpsv
 cublasStpsv_v2_64 = cublasStpsv
-def cublasDtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular packed A."
+def cublasDtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, packed in AP, and x has n elements. The type is float64."
 cublasDtpsv_v2 = cublasDtpsv
 cublasDtpsv_64 = cublasDtpsv
 cublasDtpsv_v2_64 = cublasDtpsv
-def cublasCtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular packed A."
+def cublasCtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, packed in AP, and x has n elements. The type is complex64."
 cublasCtpsv_v2 = cublasCtpsv
 cublasCtpsv_64 = cublasCtpsv
 cublasCtpsv_v2_64 = cublasCtpsv
-def cublasZtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x, for a triangular packed A."
+def cublasZtpsv(handle: Handle | None, uplo: int, trans: int, diag: int, n: int, AP: Pointer, x: Pointer, incx: int) -> StatusCode: "x = op(A)^-1 x. A is triangular and n x n, packed in AP, and x has n elements. The type is complex128."
 cublasZtpsv_v2 = cublasZtpsv
 cublasZtpsv_64 = cublasZtpsv
 cublasZtpsv_v2_64 = cublasZtpsv
-def cublasSsbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric band A."
+def cublasSsbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, in k + 1 rows of band storage, and x and y have n elements. The type is float32."
 cublasSsbmv_v2 = cublasSsbmv
 cublasSsbmv_64 = cublasSsbmv
 cublasSsbmv_v2_64 = cublasSsbmv
-def cublasDsbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric band A."
+def cublasDsbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, in k + 1 rows of band storage, and x and y have n elements. The type is float64."
 cublasDsbmv_v2 = cublasDsbmv
 cublasDsbmv_64 = cublasDsbmv
 cublasDsbmv_v2_64 = cublasDsbmv
-def cublasSspmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric packed A."
+def cublasSspmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, packed in AP, and x and y have n elements. The type is float32."
 cublasSspmv_v2 = cublasSspmv
 cublasSspmv_64 = cublasSspmv
 cublasSspmv_v2_64 = cublasSspmv
-def cublasDspmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a symmetric packed A."
+def cublasDspmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is symmetric and n x n, packed in AP, and x and y have n elements. The type is float64."
 cublasDspmv_v2 = cublasDspmv
 cublasDspmv_64 = cublasDspmv
 cublasDspmv_v2_64 = cublasDspmv
-def cublasSspr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric packed A."
+def cublasSspr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, packed in AP, and x has n elements. The type is float32."
 cublasSspr_v2 = cublasSspr
 cublasSspr_64 = cublasSspr
 cublasSspr_v2_64 = cublasSspr
-def cublasDspr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^T, in one triangle of a symmetric packed A."
+def cublasDspr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^T, in one triangle. A is symmetric and n x n, packed in AP, and x has n elements. The type is float64."
 cublasDspr_v2 = cublasDspr
 cublasDspr_64 = cublasDspr
 cublasDspr_v2_64 = cublasDspr
-def cublasSspr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric packed A."
+def cublasSspr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, packed in AP, and x and y have n elements. The type is float32."
 cublasSspr2_v2 = cublasSspr2
 cublasSspr2_64 = cublasSspr2
 cublasSspr2_v2_64 = cublasSspr2
-def cublasDspr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle of a symmetric packed A."
+def cublasDspr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^T + alpha * y x^T, in one triangle. A is symmetric and n x n, packed in AP, and x and y have n elements. The type is float64."
 cublasDspr2_v2 = cublasDspr2
 cublasDspr2_64 = cublasDspr2
 cublasDspr2_v2_64 = cublasDspr2
-def cublasChemv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian A."
+def cublasChemv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, and x and y have n elements. The type is complex64."
 cublasChemv_v2 = cublasChemv
 cublasChemv_64 = cublasChemv
 cublasChemv_v2_64 = cublasChemv
-def cublasZhemv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian A."
+def cublasZhemv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, and x and y have n elements. The type is complex128."
 cublasZhemv_v2 = cublasZhemv
 cublasZhemv_64 = cublasZhemv
 cublasZhemv_v2_64 = cublasZhemv
-def cublasChbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian band A."
+def cublasChbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, in k + 1 rows of band storage, and x and y have n elements. The type is complex64."
 cublasChbmv_v2 = cublasChbmv
 cublasChbmv_64 = cublasChbmv
 cublasChbmv_v2_64 = cublasChbmv
-def cublasZhbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian band A."
+def cublasZhbmv(handle: Handle | None, uplo: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, in k + 1 rows of band storage, and x and y have n elements. The type is complex128."
 cublasZhbmv_v2 = cublasZhbmv
 cublasZhbmv_64 = cublasZhbmv
 cublasZhbmv_v2_64 = cublasZhbmv
-def cublasChpmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian packed A."
+def cublasChpmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, packed in AP, and x and y have n elements. The type is complex64."
 cublasChpmv_v2 = cublasChpmv
 cublasChpmv_64 = cublasChpmv
 cublasChpmv_v2_64 = cublasChpmv
-def cublasZhpmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y, for a Hermitian packed A."
+def cublasZhpmv(handle: Handle | None, uplo: int, n: int, alpha: Scalar, AP: Pointer, x: Pointer, incx: int, beta: Scalar, y: Pointer, incy: int) -> StatusCode: "y = alpha * A x + beta * y. A is Hermitian and n x n, packed in AP, and x and y have n elements. The type is complex128."
 cublasZhpmv_v2 = cublasZhpmv
 cublasZhpmv_64 = cublasZhpmv
 cublasZhpmv_v2_64 = cublasZhpmv
-def cublasCgerc(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H."
+def cublasCgerc(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H. A is m x n, x has m elements and y has n. The type is complex64."
 cublasCgerc_v2 = cublasCgerc
 cublasCgerc_64 = cublasCgerc
 cublasCgerc_v2_64 = cublasCgerc
-def cublasZgerc(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H."
+def cublasZgerc(handle: Handle | None, m: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H. A is m x n, x has m elements and y has n. The type is complex128."
 cublasZgerc_v2 = cublasZgerc
 cublasZgerc_64 = cublasZgerc
 cublasZgerc_v2_64 = cublasZgerc
-def cublasCher2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle of a Hermitian A."
+def cublasCher2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle. A is Hermitian and n x n, and x and y have n elements. The type is complex64."
 cublasCher2_v2 = cublasCher2
 cublasCher2_64 = cublasCher2
 cublasCher2_v2_64 = cublasCher2
-def cublasZher2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle of a Hermitian A."
+def cublasZher2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle. A is Hermitian and n x n, and x and y have n elements. The type is complex128."
 cublasZher2_v2 = cublasZher2
 cublasZher2_64 = cublasZher2
 cublasZher2_v2_64 = cublasZher2
-def cublasChpr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle of a Hermitian packed A."
+def cublasChpr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle. A is Hermitian and n x n, packed in AP, and x and y have n elements. The type is complex64."
 cublasChpr2_v2 = cublasChpr2
 cublasChpr2_64 = cublasChpr2
 cublasChpr2_v2_64 = cublasChpr2
-def cublasZhpr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle of a Hermitian packed A."
+def cublasZhpr2(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, y: Pointer, incy: int, AP: Pointer) -> StatusCode: "A += alpha * x y^H + conj(alpha) * y x^H, in one triangle. A is Hermitian and n x n, packed in AP, and x and y have n elements. The type is complex128."
 cublasZhpr2_v2 = cublasZhpr2
 cublasZhpr2_64 = cublasZhpr2
 cublasZhpr2_v2_64 = cublasZhpr2
-def cublasCher(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^H, in one triangle of a Hermitian A."
+def cublasCher(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^H, in one triangle. A is Hermitian and n x n, and x has n elements. The type is complex64 (alpha: float32)."
 cublasCher_v2 = cublasCher
 cublasCher_64 = cublasCher
 cublasCher_v2_64 = cublasCher
-def cublasZher(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^H, in one triangle of a Hermitian A."
+def cublasZher(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, A: Pointer, lda: int) -> StatusCode: "A += alpha * x x^H, in one triangle. A is Hermitian and n x n, and x has n elements. The type is complex128 (alpha: float64)."
 cublasZher_v2 = cublasZher
 cublasZher_64 = cublasZher
 cublasZher_v2_64 = cublasZher
-def cublasChpr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^H, in one triangle of a Hermitian packed A."
+def cublasChpr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^H, in one triangle. A is Hermitian and n x n, packed in AP, and x has n elements. The type is complex64 (alpha: float32)."
 cublasChpr_v2 = cublasChpr
 cublasChpr_64 = cublasChpr
 cublasChpr_v2_64 = cublasChpr
-def cublasZhpr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^H, in one triangle of a Hermitian packed A."
+def cublasZhpr(handle: Handle | None, uplo: int, n: int, alpha: Scalar, x: Pointer, incx: int, AP: Pointer) -> StatusCode: "A += alpha * x x^H, in one triangle. A is Hermitian and n x n, packed in AP, and x has n elements. The type is complex128 (alpha: float64)."
 cublasZhpr_v2 = cublasZhpr
 cublasZhpr_64 = cublasZhpr
 cublasZhpr_v2_64 = cublasZhpr
-def cublasSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float32. There are batch_count problems, with a list of pointers for each operand."
 cublasSgemvBatched_64 = cublasSgemvBatched
-def cublasSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float32. There are batch_count problems, with each operand's entries its stride apart."
 cublasSgemvStridedBatched_64 = cublasSgemvStridedBatched
-def cublasDgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasDgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float64. There are batch_count problems, with a list of pointers for each operand."
 cublasDgemvBatched_64 = cublasDgemvBatched
-def cublasDgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasDgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float64. There are batch_count problems, with each operand's entries its stride apart."
 cublasDgemvStridedBatched_64 = cublasDgemvStridedBatched
-def cublasCgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasCgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
 cublasCgemvBatched_64 = cublasCgemvBatched
-def cublasCgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasCgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex64. There are batch_count problems, with each operand's entries its stride apart."
 cublasCgemvStridedBatched_64 = cublasCgemvStridedBatched
-def cublasZgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasZgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
 cublasZgemvBatched_64 = cublasZgemvBatched
-def cublasZgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasZgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is complex128. There are batch_count problems, with each operand's entries its stride apart."
 cublasZgemvStridedBatched_64 = cublasZgemvStridedBatched
-def cublasHSHgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasHSHgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float16 (alpha and beta: float32). There are batch_count problems, with a list of pointers for each operand."
 cublasHSHgemvBatched_64 = cublasHSHgemvBatched
-def cublasHSHgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasHSHgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float16 (alpha and beta: float32). There are batch_count problems, with each operand's entries its stride apart."
 cublasHSHgemvStridedBatched_64 = cublasHSHgemvStridedBatched
-def cublasHSSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasHSSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float16 (alpha and beta: float32, y: float32). There are batch_count problems, with a list of pointers for each operand."
 cublasHSSgemvBatched_64 = cublasHSSgemvBatched
-def cublasHSSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasHSSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is float16 (alpha and beta: float32, y: float32). There are batch_count problems, with each operand's entries its stride apart."
 cublasHSSgemvStridedBatched_64 = cublasHSSgemvStridedBatched
-def cublasTSTgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasTSTgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is bfloat16 (alpha and beta: float32). There are batch_count problems, with a list of pointers for each operand."
 cublasTSTgemvBatched_64 = cublasTSTgemvBatched
-def cublasTSTgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasTSTgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is bfloat16 (alpha and beta: float32). There are batch_count problems, with each operand's entries its stride apart."
 cublasTSTgemvStridedBatched_64 = cublasTSTgemvStridedBatched
-def cublasTSSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasTSSgemvBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, x: Sequence[Pointer], incx: int, beta: Scalar, y: Sequence[Pointer], incy: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is bfloat16 (alpha and beta: float32, y: float32). There are batch_count problems, with a list of pointers for each operand."
 cublasTSSgemvBatched_64 = cublasTSSgemvBatched
-def cublasTSSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y."
+def cublasTSSgemvStridedBatched(handle: Handle | None, trans: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, x: Pointer, incx: int, stride_x: int, beta: Scalar, y: Pointer, incy: int, stride_y: int, batch_count: int) -> StatusCode: "y = alpha * op(A) x + beta * y. A is m x n. The type is bfloat16 (alpha and beta: float32, y: float32). There are batch_count problems, with each operand's entries its stride apart."
 cublasTSSgemvStridedBatched_64 = cublasTSSgemvStridedBatched
-def cublasSsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a symmetric A."
+def cublasSsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is symmetric, and B and C are m x n. The type is float32."
 cublasSsymm_v2 = cublasSsymm
 cublasSsymm_64 = cublasSsymm
 cublasSsymm_v2_64 = cublasSsymm
-def cublasDsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a symmetric A."
+def cublasDsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is symmetric, and B and C are m x n. The type is float64."
 cublasDsymm_v2 = cublasDsymm
 cublasDsymm_64 = cublasDsymm
 cublasDsymm_v2_64 = cublasDsymm
-def cublasCsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a symmetric A."
+def cublasCsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is symmetric, and B and C are m x n. The type is complex64."
 cublasCsymm_v2 = cublasCsymm
 cublasCsymm_64 = cublasCsymm
 cublasCsymm_v2_64 = cublasCsymm
-def cublasZsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a symmetric A."
+def cublasZsymm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is symmetric, and B and C are m x n. The type is complex128."
 cublasZsymm_v2 = cublasZsymm
 cublasZsymm_64 = cublasZsymm
 cublasZsymm_v2_64 = cublasZsymm
-def cublasSsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasSsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float32."
 cublasSsyrk_v2 = cublasSsyrk
 cublasSsyrk_64 = cublasSsyrk
 cublasSsyrk_v2_64 = cublasSsyrk
-def cublasDsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasDsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float64."
 cublasDsyrk_v2 = cublasDsyrk
 cublasDsyrk_64 = cublasDsyrk
 cublasDsyrk_v2_64 = cublasDsyrk
-def cublasCsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasCsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64."
 cublasCsyrk_v2 = cublasCsyrk
 cublasCsyrk_64 = cublasCsyrk
 cublasCsyrk_v2_64 = cublasCsyrk
-def cublasZsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasZsyrk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128."
 cublasZsyrk_v2 = cublasZsyrk
 cublasZsyrk_64 = cublasZsyrk
 cublasZsyrk_v2_64 = cublasZsyrk
-def cublasSsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C in one triangle, with op applied to A and B."
+def cublasSsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float32."
 cublasSsyr2k_v2 = cublasSsyr2k
 cublasSsyr2k_64 = cublasSsyr2k
 cublasSsyr2k_v2_64 = cublasSsyr2k
-def cublasDsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C in one triangle, with op applied to A and B."
+def cublasDsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float64."
 cublasDsyr2k_v2 = cublasDsyr2k
 cublasDsyr2k_64 = cublasDsyr2k
 cublasDsyr2k_v2_64 = cublasDsyr2k
-def cublasCsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C in one triangle, with op applied to A and B."
+def cublasCsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64."
 cublasCsyr2k_v2 = cublasCsyr2k
 cublasCsyr2k_64 = cublasCsyr2k
 cublasCsyr2k_v2_64 = cublasCsyr2k
-def cublasZsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C in one triangle, with op applied to A and B."
+def cublasZsyr2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * (A B^T + B A^T) + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128."
 cublasZsyr2k_v2 = cublasZsyr2k
 cublasZsyr2k_64 = cublasZsyr2k
 cublasZsyr2k_v2_64 = cublasZsyr2k
-def cublasSsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C in one triangle, with op applied to A and B."
+def cublasSsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float32."
 cublasSsyrkx_64 = cublasSsyrkx
-def cublasDsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C in one triangle, with op applied to A and B."
+def cublasDsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is float64."
 cublasDsyrkx_64 = cublasDsyrkx
-def cublasCsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C in one triangle, with op applied to A and B."
+def cublasCsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64."
 cublasCsyrkx_64 = cublasCsyrkx
-def cublasZsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C in one triangle, with op applied to A and B."
+def cublasZsyrkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128."
 cublasZsyrkx_64 = cublasZsyrkx
-def cublasStrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R, for a triangular A. C may be B."
+def cublasStrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R. A is triangular, B and C are m x n, and C may be B. The type is float32."
 cublasStrmm_v2 = cublasStrmm
 cublasStrmm_64 = cublasStrmm
 cublasStrmm_v2_64 = cublasStrmm
-def cublasDtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R, for a triangular A. C may be B."
+def cublasDtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R. A is triangular, B and C are m x n, and C may be B. The type is float64."
 cublasDtrmm_v2 = cublasDtrmm
 cublasDtrmm_64 = cublasDtrmm
 cublasDtrmm_v2_64 = cublasDtrmm
-def cublasCtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R, for a triangular A. C may be B."
+def cublasCtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R. A is triangular, B and C are m x n, and C may be B. The type is complex64."
 cublasCtrmm_v2 = cublasCtrmm
 cublasCtrmm_64 = cublasCtrmm
 cublasCtrmm_v2_64 = cublasCtrmm
-def cublasZtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R, for a triangular A. C may be B."
+def cublasZtrmm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) B, or B op(A) for side R. A is triangular, B and C are m x n, and C may be B. The type is complex128."
 cublasZtrmm_v2 = cublasZtrmm
 cublasZtrmm_64 = cublasZtrmm
 cublasZtrmm_v2_64 = cublasZtrmm
-def cublasStrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasStrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is float32."
 cublasStrsm_v2 = cublasStrsm
 cublasStrsm_64 = cublasStrsm
 cublasStrsm_v2_64 = cublasStrsm
-def cublasDtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasDtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is float64."
 cublasDtrsm_v2 = cublasDtrsm
 cublasDtrsm_64 = cublasDtrsm
 cublasDtrsm_v2_64 = cublasDtrsm
-def cublasCtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasCtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is complex64."
 cublasCtrsm_v2 = cublasCtrsm
 cublasCtrsm_64 = cublasCtrsm
 cublasCtrsm_v2_64 = cublasCtrsm
-def cublasZtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasZtrsm(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, B: Pointer, ldb: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is complex128."
 cublasZtrsm_v2 = cublasZtrsm
 cublasZtrsm_64 = cublasZtrsm
 cublasZtrsm_v2_64 = cublasZtrsm
-def cublasChemm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a Hermitian A."
+def cublasChemm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is Hermitian, and B and C are m x n. The type is complex64."
 cublasChemm_v2 = cublasChemm
 cublasChemm_64 = cublasChemm
 cublasChemm_v2_64 = cublasChemm
-def cublasZhemm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R, for a Hermitian A."
+def cublasZhemm(handle: Handle | None, side: int, uplo: int, m: int, n: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B + beta * C, or with B A for side R. A is Hermitian, and B and C are m x n. The type is complex128."
 cublasZhemm_v2 = cublasZhemm
 cublasZhemm_64 = cublasZhemm
 cublasZhemm_v2_64 = cublasZhemm
-def cublasCherk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C in one triangle, with op applied to A and B."
+def cublasCherk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64 (alpha: float32, beta: float32)."
 cublasCherk_v2 = cublasCherk
 cublasCherk_64 = cublasCherk
 cublasCherk_v2_64 = cublasCherk
-def cublasZherk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C in one triangle, with op applied to A and B."
+def cublasZherk(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128 (alpha: float64, beta: float64)."
 cublasZherk_v2 = cublasZherk
 cublasZherk_64 = cublasZherk
 cublasZherk_v2_64 = cublasZherk
-def cublasCher2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + conj(alpha) * B A^H + beta * C in one triangle, with op applied to A and B."
+def cublasCher2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + conj(alpha) * B A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64 (beta: float32)."
 cublasCher2k_v2 = cublasCher2k
 cublasCher2k_64 = cublasCher2k
 cublasCher2k_v2_64 = cublasCher2k
-def cublasZher2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + conj(alpha) * B A^H + beta * C in one triangle, with op applied to A and B."
+def cublasZher2k(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + conj(alpha) * B A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128 (beta: float64)."
 cublasZher2k_v2 = cublasZher2k
 cublasZher2k_64 = cublasZher2k
 cublasZher2k_v2_64 = cublasZher2k
-def cublasCherkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + beta * C in one triangle, with op applied to A and B."
+def cublasCherkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex64 (beta: float32)."
 cublasCherkx_64 = cublasCherkx
-def cublasZherkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + beta * C in one triangle, with op applied to A and B."
+def cublasZherkx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * A B^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op. The type is complex128 (beta: float64)."
 cublasZherkx_64 = cublasZherkx
-def cublasStrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasStrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is float32. There are batch_count problems, with a list of pointers for each operand."
 cublasStrsmBatched_64 = cublasStrsmBatched
-def cublasDtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasDtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is float64. There are batch_count problems, with a list of pointers for each operand."
 cublasDtrsmBatched_64 = cublasDtrsmBatched
-def cublasCtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasCtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
 cublasCtrsmBatched_64 = cublasCtrsmBatched
-def cublasZtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A."
+def cublasZtrsmBatched(handle: Handle | None, side: int, uplo: int, trans: int, diag: int, m: int, n: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, batch_count: int) -> StatusCode: "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
 cublasZtrsmBatched_64 = cublasZtrsmBatched
-def cublasCgemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n."
 cublasCgemmEx_64 = cublasCgemmEx
-def cublasCsyrkEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasCsyrkEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op."
 cublasCsyrkEx_64 = cublasCsyrkEx
-def cublasCherkEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C in one triangle, with op applied to A and B."
+def cublasCherkEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op."
 cublasCherkEx_64 = cublasCherkEx
-def cublasCgemm3mEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemm3mEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n."
 cublasCgemm3mEx_64 = cublasCgemm3mEx
-def cublasCsyrk3mEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C in one triangle, with op applied to A and B."
+def cublasCsyrk3mEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^T + beta * C, in one triangle. C is n x n, and each factor is n x k after op."
 cublasCsyrk3mEx_64 = cublasCsyrk3mEx
-def cublasCherk3mEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C in one triangle, with op applied to A and B."
+def cublasCherk3mEx(handle: Handle | None, uplo: int, trans: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * A A^H + beta * C, in one triangle. C is n x n, and each factor is n x k after op."
 cublasCherk3mEx_64 = cublasCherk3mEx
-def cublasSgemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasSgemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n."
 cublasSgemmEx_64 = cublasSgemmEx
-def cublasZgemm3m(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasZgemm3m(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex128."
 cublasZgemm3m_64 = cublasZgemm3m
-def cublasSgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasSgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float32."
 cublasSgemm_v2 = cublasSgemm
 cublasSgemm_64 = cublasSgemm
 cublasSgemm_v2_64 = cublasSgemm
-def cublasSgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasSgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float32. There are batch_count problems, with a list of pointers for each operand."
 cublasSgemmBatched_64 = cublasSgemmBatched
-def cublasSgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasSgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float32. There are batch_count problems, with each operand's entries its stride apart."
 cublasSgemmStridedBatched_64 = cublasSgemmStridedBatched
-def cublasDgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasDgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float64."
 cublasDgemm_v2 = cublasDgemm
 cublasDgemm_64 = cublasDgemm
 cublasDgemm_v2_64 = cublasDgemm
-def cublasDgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasDgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float64. There are batch_count problems, with a list of pointers for each operand."
 cublasDgemmBatched_64 = cublasDgemmBatched
-def cublasDgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasDgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float64. There are batch_count problems, with each operand's entries its stride apart."
 cublasDgemmStridedBatched_64 = cublasDgemmStridedBatched
-def cublasCgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64."
 cublasCgemm_v2 = cublasCgemm
 cublasCgemm_64 = cublasCgemm
 cublasCgemm_v2_64 = cublasCgemm
-def cublasCgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
 cublasCgemmBatched_64 = cublasCgemmBatched
-def cublasCgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64. There are batch_count problems, with each operand's entries its stride apart."
 cublasCgemmStridedBatched_64 = cublasCgemmStridedBatched
-def cublasZgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasZgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex128."
 cublasZgemm_v2 = cublasZgemm
 cublasZgemm_64 = cublasZgemm
 cublasZgemm_v2_64 = cublasZgemm
-def cublasZgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasZgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
 cublasZgemmBatched_64 = cublasZgemmBatched
-def cublasZgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasZgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex128. There are batch_count problems, with each operand's entries its stride apart."
 cublasZgemmStridedBatched_64 = cublasZgemmStridedBatched
-def cublasCgemm3m(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemm3m(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64."
 cublasCgemm3m_64 = cublasCgemm3m
-def cublasCgemm3mBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemm3mBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
 cublasCgemm3mBatched_64 = cublasCgemm3mBatched
-def cublasCgemm3mStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasCgemm3mStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is complex64. There are batch_count problems, with each operand's entries its stride apart."
 cublasCgemm3mStridedBatched_64 = cublasCgemm3mStridedBatched
-def cublasHgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasHgemm(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, B: Pointer, ldb: int, beta: Scalar, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float16."
 cublasHgemm_64 = cublasHgemm
-def cublasHgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasHgemmBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], lda: int, B: Sequence[Pointer], ldb: int, beta: Scalar, C: Sequence[Pointer], ldc: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float16. There are batch_count problems, with a list of pointers for each operand."
 cublasHgemmBatched_64 = cublasHgemmBatched
-def cublasHgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasHgemmStridedBatched(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, lda: int, stride_a: int, B: Pointer, ldb: int, stride_b: int, beta: Scalar, C: Pointer, ldc: int, stride_c: int, batch_count: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float16. There are batch_count problems, with each operand's entries its stride apart."
 cublasHgemmStridedBatched_64 = cublasHgemmStridedBatched
-def cublasGemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasGemmEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, B: Pointer, B_type: int, ldb: int, beta: Scalar, C: Pointer, C_type: int, ldc: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n."
 cublasGemmEx_64 = cublasGemmEx
-def cublasGemmBatchedEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], A_type: int, lda: int, B: Sequence[Pointer], B_type: int, ldb: int, beta: Scalar, C: Sequence[Pointer], C_type: int, ldc: int, batch_count: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasGemmBatchedEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Sequence[Pointer], A_type: int, lda: int, B: Sequence[Pointer], B_type: int, ldb: int, beta: Scalar, C: Sequence[Pointer], C_type: int, ldc: int, batch_count: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. There are batch_count problems, with a list of pointers for each operand."
 cublasGemmBatchedEx_64 = cublasGemmBatchedEx
-def cublasGemmStridedBatchedEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, stride_a: int, B: Pointer, B_type: int, ldb: int, stride_b: int, beta: Scalar, C: Pointer, C_type: int, ldc: int, stride_c: int, batch_count: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasGemmStridedBatchedEx(handle: Handle | None, transa: int, transb: int, m: int, n: int, k: int, alpha: Scalar, A: Pointer, A_type: int, lda: int, stride_a: int, B: Pointer, B_type: int, ldb: int, stride_b: int, beta: Scalar, C: Pointer, C_type: int, ldc: int, stride_c: int, batch_count: int, compute_type: int, algo: Any = None) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. There are batch_count problems, with each operand's entries its stride apart."
 cublasGemmStridedBatchedEx_64 = cublasGemmStridedBatchedEx
-def cublasSgemmGroupedBatched(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], lda: Sequence[int] | Pointer, B: Sequence[Pointer], ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasSgemmGroupedBatched(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], lda: Sequence[int] | Pointer, B: Sequence[Pointer], ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float32. Group i has group_size[i] problems, entry i of each flag, size and scalar, and the next pointers of the lists A, B and C."
 cublasSgemmGroupedBatched_64 = cublasSgemmGroupedBatched
-def cublasDgemmGroupedBatched(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], lda: Sequence[int] | Pointer, B: Sequence[Pointer], ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasDgemmGroupedBatched(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], lda: Sequence[int] | Pointer, B: Sequence[Pointer], ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. The type is float64. Group i has group_size[i] problems, entry i of each flag, size and scalar, and the next pointers of the lists A, B and C."
 cublasDgemmGroupedBatched_64 = cublasDgemmGroupedBatched
-def cublasGemmGroupedBatchedEx(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], A_type: int, lda: Sequence[int] | Pointer, B: Sequence[Pointer], B_type: int, ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], C_type: int, ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer, compute_type: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C."
+def cublasGemmGroupedBatchedEx(handle: Handle | None, transa: Sequence[int] | Pointer, transb: Sequence[int] | Pointer, m: Sequence[int] | Pointer, n: Sequence[int] | Pointer, k: Sequence[int] | Pointer, alpha: Sequence[Scalar] | Pointer, A: Sequence[Pointer], A_type: int, lda: Sequence[int] | Pointer, B: Sequence[Pointer], B_type: int, ldb: Sequence[int] | Pointer, beta: Sequence[Scalar] | Pointer, C: Sequence[Pointer], C_type: int, ldc: Sequence[int] | Pointer, group_count: int, group_size: Sequence[int] | Pointer, compute_type: int) -> StatusCode: "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n. Group i has group_size[i] problems, entry i of each flag, size and scalar, and the next pointers of the lists A, B and C."
 cublasGemmGroupedBatchedEx_64 = cublasGemmGroupedBatchedEx
-def cublasSgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B)."
+def cublasSgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B). All three are m x n. The type is float32."
 cublasSgeam_64 = cublasSgeam
-def cublasDgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B)."
+def cublasDgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B). All three are m x n. The type is float64."
 cublasDgeam_64 = cublasDgeam
-def cublasCgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B)."
+def cublasCgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B). All three are m x n. The type is complex64."
 cublasCgeam_64 = cublasCgeam
-def cublasZgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B)."
+def cublasZgeam(handle: Handle | None, transa: int, transb: int, m: int, n: int, alpha: Scalar, A: Pointer | None, lda: int, beta: Scalar, B: Pointer | None, ldb: int, C: Pointer, ldc: int) -> StatusCode: "C = alpha * op(A) + beta * op(B). All three are m x n. The type is complex128."
 cublasZgeam_64 = cublasZgeam
-def cublasSdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R."
+def cublasSdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R. A and C are m x n. The type is float32."
 cublasSdgmm_64 = cublasSdgmm
-def cublasDdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R."
+def cublasDdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R. A and C are m x n. The type is float64."
 cublasDdgmm_64 = cublasDdgmm
-def cublasCdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R."
+def cublasCdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R. A and C are m x n. The type is complex64."
 cublasCdgmm_64 = cublasCdgmm
-def cublasZdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R."
+def cublasZdgmm(handle: Handle | None, side: int, m: int, n: int, A: Pointer, lda: int, x: Pointer, incx: int, C: Pointer, ldc: int) -> StatusCode: "C = diag(x) A, or A diag(x) for side R. A and C are m x n. The type is complex128."
 cublasZdgmm_64 = cublasZdgmm
-def cublasStpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "Unpacks AP into one triangle of A, and leaves the other as it is."
-def cublasDtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "Unpacks AP into one triangle of A, and leaves the other as it is."
-def cublasCtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "Unpacks AP into one triangle of A, and leaves the other as it is."
-def cublasZtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "Unpacks AP into one triangle of A, and leaves the other as it is."
-def cublasStrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "Packs one triangle of A into AP."
-def cublasDtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "Packs one triangle of A into AP."
-def cublasCtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "Packs one triangle of A into AP."
-def cublasZtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "Packs one triangle of A into AP."
-def cublasSgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as P L U in place; with no pivots, as L U."
-def cublasDgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as P L U in place; with no pivots, as L U."
-def cublasCgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as P L U in place; with no pivots, as L U."
-def cublasZgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as P L U in place; with no pivots, as L U."
-def cublasSgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave."
-def cublasDgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave."
-def cublasCgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave."
-def cublasZgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave."
-def cublasSgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave."
-def cublasDgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave."
-def cublasCgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave."
-def cublasZgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave."
-def cublasSmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1."
-def cublasDmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1."
-def cublasCmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1."
-def cublasZmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1."
-def cublasSgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as Q R in place, with Q as reflectors whose scales go to tau."
-def cublasDgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as Q R in place, with Q as reflectors whose scales go to tau."
-def cublasCgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as Q R in place, with Q as reflectors whose scales go to tau."
-def cublasZgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "Factors each A as Q R in place, with Q as reflectors whose scales go to tau."
-def cublasSgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors."
-def cublasDgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors."
-def cublasCgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors."
-def cublasZgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors."
+def cublasStpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "A = AP in one triangle, and the other stays. A is n x n, and AP is packed. The type is float32."
+def cublasDtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "A = AP in one triangle, and the other stays. A is n x n, and AP is packed. The type is float64."
+def cublasCtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "A = AP in one triangle, and the other stays. A is n x n, and AP is packed. The type is complex64."
+def cublasZtpttr(handle: Handle | None, uplo: int, n: int, AP: Pointer, A: Pointer, lda: int) -> StatusCode: "A = AP in one triangle, and the other stays. A is n x n, and AP is packed. The type is complex128."
+def cublasStrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "AP = one triangle of A. A is n x n, and AP is packed. The type is float32."
+def cublasDtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "AP = one triangle of A. A is n x n, and AP is packed. The type is float64."
+def cublasCtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "AP = one triangle of A. A is n x n, and AP is packed. The type is complex64."
+def cublasZtrttp(handle: Handle | None, uplo: int, n: int, A: Pointer, lda: int, AP: Pointer) -> StatusCode: "AP = one triangle of A. A is n x n, and AP is packed. The type is complex128."
+def cublasSgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "A = P L U in place, or L U with no pivots. A is n x n. Each problem has n elements of pivots and one of info. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "A = P L U in place, or L U with no pivots. A is n x n. Each problem has n elements of pivots and one of info. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "A = P L U in place, or L U with no pivots. A is n x n. Each problem has n elements of pivots and one of info. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZgetrfBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, info: Pointer | None, batch_count: int) -> StatusCode: "A = P L U in place, or L U with no pivots. A is n x n. Each problem has n elements of pivots and one of info. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
+def cublasSgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave. A is n x n, and B is n x nrhs. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave. A is n x n, and B is n x nrhs. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave. A is n x n, and B is n x nrhs. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZgetrsBatched(handle: Handle | None, trans: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, B: Sequence[Pointer], ldb: int, info: Pointer | None, batch_count: int) -> StatusCode: "B = op(A)^-1 B, from the factors that getrf gave. A is n x n, and B is n x nrhs. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
+def cublasSgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave. A and C are n x n. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave. A and C are n x n. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave. A and C are n x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZgetriBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, pivots: Pointer | None, C: Sequence[Pointer], ldc: int, info: Pointer, batch_count: int) -> StatusCode: "C = A^-1, from the factors that getrf gave. A and C are n x n. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
+def cublasSmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1. Both are n x n. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1. Both are n x n. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1. Both are n x n. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZmatinvBatched(handle: Handle | None, n: int, A: Sequence[Pointer], lda: int, Ainv: Sequence[Pointer], lda_inv: int, info: Pointer, batch_count: int) -> StatusCode: "Ainv = A^-1. Both are n x n. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
+def cublasSgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "A = Q R in place, with Q as reflectors. A is m x n, and tau gets their min(m, n) scales. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "A = Q R in place, with Q as reflectors. A is m x n, and tau gets their min(m, n) scales. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "A = Q R in place, with Q as reflectors. A is m x n, and tau gets their min(m, n) scales. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZgeqrfBatched(handle: Handle | None, m: int, n: int, A: Sequence[Pointer], lda: int, tau: Sequence[Pointer], info: Pointer | None, batch_count: int) -> StatusCode: "A = Q R in place, with Q as reflectors. A is m x n, and tau gets their min(m, n) scales. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
+def cublasSgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors. A is m x n, and C is max(m, n) x nrhs. The type is float32. There are batch_count problems, with a list of pointers for each operand."
+def cublasDgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors. A is m x n, and C is max(m, n) x nrhs. The type is float64. There are batch_count problems, with a list of pointers for each operand."
+def cublasCgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors. A is m x n, and C is max(m, n) x nrhs. The type is complex64. There are batch_count problems, with a list of pointers for each operand."
+def cublasZgelsBatched(handle: Handle | None, trans: int, m: int, n: int, nrhs: int, A: Sequence[Pointer], lda: int, C: Sequence[Pointer], ldc: int, info: Pointer | None, info_array: Pointer | None, batch_count: int) -> StatusCode: "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors. A is m x n, and C is max(m, n) x nrhs. The type is complex128. There are batch_count problems, with a list of pointers for each operand."
 def cublasLtCreate() -> tuple[StatusCode, Handle]: ...
 def cublasLtDestroy(handle: Handle) -> StatusCode: ...
 def cublasLtGetVersion() -> int: ...
 def cublasLtGetProperty(type: int) -> tuple[StatusCode, int]: ...
 def cublasLtGetStatusName(status: int) -> str: ...
 def cublasLtGetStatusString(status: int) -> str: "For a status that a call returned, this is its whole message."
-def cublasLtMatmul(handle: Handle, desc: Descriptor, alpha: Any, A: Any, Adesc: Descriptor, B: Any, Bdesc: Descriptor, beta: Any, C: Any, Cdesc: Descriptor | None, D: Any, Ddesc: Descriptor, algo: Algo | None = None, workspace: Pointer | None = None, workspace_size: int | None = None, stream: Any = None) -> StatusCode: "D = epilogue(alpha * op(A) op(B) + beta * C). D may be C, and C None if beta is 0."
-def cublasLtMatrixTransform(handle: Handle, desc: Descriptor, alpha: Any, A: Any, Adesc: Descriptor | None, beta: Any, B: Any, Bdesc: Descriptor | None, C: Any, Cdesc: Descriptor, stream: Any = None) -> StatusCode: "C = alpha * op(A) + beta * op(B). An input whose factor is 0 may be None."
+def cublasLtMatmul(handle: Handle, desc: Descriptor, alpha: Any, A: Any, Adesc: Descriptor, B: Any, Bdesc: Descriptor, beta: Any, C: Any, Cdesc: Descriptor | None, D: Any, Ddesc: Descriptor, algo: Algo | None = None, workspace: Pointer | None = None, workspace_size: int | None = None, stream: Any = None) -> StatusCode: "D = epilogue(alpha * op(A) op(B) + beta * C), for m x k op(A) and k x n op(B)."
+def cublasLtMatrixTransform(handle: Handle, desc: Descriptor, alpha: Any, A: Any, Adesc: Descriptor | None, beta: Any, B: Any, Bdesc: Descriptor | None, C: Any, Cdesc: Descriptor, stream: Any = None) -> StatusCode: "C = alpha * op(A) + beta * op(B), all m x n. An input whose factor is 0 may be None."
 def cublasLtMatmulAlgoGetHeuristic(handle: Handle, desc: Descriptor, Adesc: Descriptor, Bdesc: Descriptor, Cdesc: Descriptor | None, Ddesc: Descriptor, preference: Descriptor, requested_algo_count: int) -> tuple[StatusCode, list[HeuristicResult]]: "Gives the kernels that fit the preference's workspace, the best first."
 def cublasLtMatmulAlgoCheck(handle: Handle, desc: Descriptor, Adesc: Descriptor, Bdesc: Descriptor, Cdesc: Descriptor | None, Ddesc: Descriptor, algo: Algo) -> tuple[StatusCode, HeuristicResult]: ...
 def cublasLtMatmulAlgoGetIds(handle: Handle, compute_type: int, scale_type: int, Atype: int, Btype: int, Ctype: int, Dtype: int, requested_algo_count: int) -> tuple[StatusCode, list[int]]: "Gives every kernel's id. Whether one can run a matmul depends on more than the types."

@@ -49,7 +49,10 @@ def _dgmm(dtype: np.dtype, side: str, a: Array, x: Array) -> Array:
 
 
 def tpttr(ap: ArrayLike, *, uplo: str = "L") -> Array:
-    """Unpacks a triangle `[..., n (n + 1) / 2]` to `[..., n, n]`, with zeros in the other one."""
+    """Returns `tril(A)`, or for uplo "U" `triu(A)`, of shape `[..., n, n]`.
+
+    `ap` is that triangle, column by column: `[..., n (n + 1) / 2]`.
+    """
     return dispatch("tpttr", _unpack, (triangle("tpttr", TRIANGULAR, PACKED, uplo),), ap=ap)
 
 
@@ -58,7 +61,10 @@ def _unpack(dtype: np.dtype, source: Structure, ap: Array) -> Array:
 
 
 def trttp(a: ArrayLike, *, uplo: str = "L") -> Array:
-    """Packs one triangle of `[..., n, n]`, column by column. The other is not read."""
+    """Returns `tril(a)`, or for uplo "U" `triu(a)`, column by column: `[..., n (n + 1) / 2]`.
+
+    `a` is `[..., n, n]`. Its other triangle is not read.
+    """
     return dispatch("trttp", _pack, (triangle("trttp", TRIANGULAR, FULL, uplo),), a=a)
 
 

@@ -35,7 +35,7 @@ def _scal(dtype: np.dtype, alpha: Array, x: Array) -> Array:
 
 
 def copy(x: ArrayLike) -> Array:
-    """Returns a copy of the vector `x`, of shape `[..., n]`."""
+    """Returns a copy, `y = x`, of the vector `x`, of shape `[..., n]`."""
     return dispatch("copy", _bind, (Copy,), x=x)
 
 
@@ -76,7 +76,7 @@ def _size(dtype: np.dtype, routine: type[Call], x: Array) -> Array:
 
 
 def iamax(x: ArrayLike) -> Array:
-    """Returns the index, from 0, of the first NaN, or else of the first greatest `|re| + |im|`.
+    """Returns `argmax(|re(x)| + |im(x)|)`: the first index, from 0, and the first NaN if any.
 
     `x` is `[..., n]` with n > 0, and the result int32 `[...]`.
     """
@@ -84,7 +84,7 @@ def iamax(x: ArrayLike) -> Array:
 
 
 def iamin(x: ArrayLike) -> Array:
-    """Returns the index, from 0, of the first NaN, or else of the first least `|re| + |im|`.
+    """Returns `argmin(|re(x)| + |im(x)|)`: the first index, from 0, and the first NaN if any.
 
     `x` is `[..., n]` with n > 0, and the result int32 `[...]`.
     """
@@ -105,7 +105,7 @@ def rot(x: ArrayLike, y: ArrayLike, c: ArrayLike, s: ArrayLike) -> tuple[Array, 
 
 
 def rotm(x: ArrayLike, y: ArrayLike, param: ArrayLike) -> tuple[Array, Array]:
-    """Returns `(h11 * x + h12 * y, h21 * x + h22 * y)` for real vectors.
+    """Returns `(h11 * x + h12 * y, h21 * x + h22 * y)` for real vectors `[..., n]`.
 
     `param` is `[..., 5]`: flag, h11, h21, h12, h22. Flag -1 reads all four entries; 0 implies
     h11 = h22 = 1; 1 implies h12 = 1 and h21 = -1; -2 is the identity.

@@ -151,7 +151,7 @@ class Rotmg(_Rotation):
         x1 = jnp.where(is_flag0, x1, y1) * u
 
         g1, g2 = _rescaling(d1), _rescaling(d2)
-        form = jnp.where((g1 != 1) | (g2 != 1), -1, is_flag1).astype(u.dtype)
+        form = jnp.where((g1 != 1) | (g2 != 1), -1, is_flag1.astype(u.dtype))
         h11, h22 = (jnp.where(form == 0, 0, h) for h in (h11 * g1, h22 * g2))
         h12, h21 = (jnp.where(form == 1, 0, h) for h in (h12 * g1, h21 * g2))
         results = d1 / g1 / g1, d2 / g2 / g2, x1 * g1, form, h11, h21, h12, h22

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from jblas import aclblas, cublas
-from jblas.handle.routine import Routine, kind_of
+from jblas.handle.parameters import kind_of
+from jblas.handle.routine import Routine
 from jblas.handle.table import ROUTINES
 
 PACKAGE = pathlib.Path(__file__).resolve().parents[1] / "jblas"
@@ -24,12 +25,13 @@ from typing import Any
 from jax import Array
 from jax.typing import DTypeLike
 
-from jblas.handle.memory import Pointer, Scalar
+from jblas.handle.buffer import Pointer, Scalar
 """
 _VENDOR_IMPORTS = """\
 from jblas.handle.handle import Handle
 from jblas.handle.stream import Stream
-from jblas.handle.vendors.lt import Algo, Descriptor, HeuristicResult
+from jblas.handle.vendors.lt import Algo, HeuristicResult
+from jblas.handle.vendors.lt_descriptors import Descriptor
 from jblas.handle.vendors.vendor import StatusCode
 """
 _METHOD_TYPES = {"flag": "str", "type": "DTypeLike", "compute_type": "str"}
@@ -61,8 +63,7 @@ def _methods() -> Iterator[str]:
         routine, count = routine.returning(), len(routine.operation.writes)
         result = "Array" if count == 1 else f"tuple[{', '.join(['Array'] * count)}]"
         result = result if routine.returns else "None"
-        summary = routine.operation.summary
-        yield f'    def {name}(self, {_parameters(routine, True)}) -> {result}: "{summary}"'
+        yield f'    def {name}(self, {_parameters(routine, True)}) -> {result}: "{routine.doc}"'
 
 
 def _function(name: str, function: object) -> str:
@@ -71,7 +72,7 @@ def _function(name: str, function: object) -> str:
     else:
         signature = str(inspect.signature(function))  # type: ignore[arg-type]
         signature = signature.replace(
-            "jblas.handle.memory.Buffer | numpy.ndarray | jax.Array", "Pointer"
+            "jblas.handle.buffer.Buffer | numpy.ndarray | jax.Array", "Pointer"
         )
         signature = re.sub(r"[\w.]+\.(?=\w)", "", signature)
         parameters, result = signature.split(" -> ")

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jblas.handle.buffer import Buffer, locate
 from jblas.handle.errors import invalid
-from jblas.handle.memory import Buffer, Memory, locate
+from jblas.handle.memory import Memory
 from jblas.handle.plan import Operand, Plan
 from jblas.handle.window import any_overlap
 from jblas.primitives.dtypes import E4M3, E5M2

@@ -9,11 +9,14 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from jblas.handle.binding import Bound, bind, check_outputs_are_apart
+from jblas.handle.contexts import EAGER, is_64_bit, keeping_64_bits, off_the_mesh
 from jblas.handle.errors import invalid
 from jblas.handle.execute import execute
-from jblas.handle.memory import EAGER, HOST_PLATFORMS, is_64_bit, keeping_64_bits
+from jblas.handle.memory import is_host
+from jblas.handle.parameters import integer, kind_of
 from jblas.handle.plan import Plan
-from jblas.handle.routine import Routine, integer, kind_of
+from jblas.handle.planner import planner_of
+from jblas.handle.routine import Routine
 from jblas.handle.state import State
 from jblas.handle.stream import Stream
 from jblas.handle.table import one_group
@@ -29,11 +32,11 @@ def call_routine(state: State, routine: Routine, arguments: Sequence[Any]) -> An
     plans: list[tuple[Plan, Sequence[Any]]]
     if routine.batching == "grouped":
         plans = [
-            (_one_group(routine).plan(state.precision, group), group)
+            (planner_of(_one_group(routine))(state.precision, group), group)
             for group in _groups(routine, arguments)
         ]
     else:
-        plans = [(routine.plan(state.precision, arguments), arguments)]
+        plans = [(planner_of(routine)(state.precision, arguments), arguments)]
     return run(plans, state.stream, state.limits, is_batch=routine.batching is not None)
 
 
@@ -49,7 +52,7 @@ def run(
     may_use_library = (
         device is not None
         and limits.kernel is None
-        and device.platform in HOST_PLATFORMS
+        and is_host(device)
         and current_backend() in ("auto", "native")
     )
     result = None
@@ -73,7 +76,7 @@ def _deliver(call: Bound, result: Any, device: Any) -> Any:
         [(memory, offset)] = call.places[name]
         memory.data[offset] = result
         return None
-    with keeping_64_bits(is_64_bit(dtype)), jax.default_device(device):
+    with keeping_64_bits(is_64_bit(dtype)), jax.default_device(device), off_the_mesh():
         return _to_array(dtype.type(result))
 
 

@@ -4,7 +4,6 @@ NumPy cuts the windows of host memory, so only their shapes are compiled in. Tho
 are cut inside the program, at offsets that are run-time data, and the memory is donated.
 """
 
-import contextlib
 import functools
 import itertools
 from typing import Any, NamedTuple
@@ -15,14 +14,13 @@ import numpy as np
 from jax import Array
 
 from jblas.handle.binding import Bound, Place
+from jblas.handle.contexts import UNCHANGED, apply_whole, is_64_bit, keeping_64_bits
 from jblas.handle.errors import BlasError, Status, unsupported
-from jblas.handle.memory import Memory, apply_whole, is_64_bit, keeping_64_bits
+from jblas.handle.memory import Memory, on_device
 from jblas.handle.plan import Operand, Program
 from jblas.handle.stream import Stream
 from jblas.handle.window import Window
 from jblas.primitives.settings import NO_LIMITS, Limits, within
-
-_UNLIMITED = contextlib.nullcontext()
 
 
 class _Run(NamedTuple):
@@ -46,7 +44,7 @@ def execute(call: Bound, stream: Stream | None, limits: Limits) -> dict[str, Arr
     found = [x for places in call.places.values() for x, _ in places if x.address is None]
     device = stream.device if stream else jax.config.jax_default_device
     try:
-        with _UNLIMITED if limits is NO_LIMITS else within(limits), jax.default_device(device):
+        with UNCHANGED if limits is NO_LIMITS else within(limits), jax.default_device(device):
             if found:
                 return _with_device_memory(call, list(dict.fromkeys(found)), stream)
             return _with_host_memory(call, stream)
@@ -132,7 +130,7 @@ def _value(operand: Operand, number: Any, stream: Stream | None) -> Any:
     is_wide = is_64_bit(dtype) or is_64_bit(number.dtype)
     number = apply_whole(lambda x: x.astype(dtype), number, is_wide=is_wide)
     with keeping_64_bits(is_wide):
-        return jax.device_put(number, stream.device) if stream else number
+        return on_device(number, stream.device) if stream else number
 
 
 def _read_host(operand: Operand, places: list[Place], stream: Stream | None) -> np.ndarray:

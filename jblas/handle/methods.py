@@ -24,7 +24,7 @@ def _method(routine: Routine) -> Callable[..., Any]:
             raise
 
     method.__name__, method.__qualname__ = routine.name, f"Handle.{routine.name}"
-    method.__doc__, method.__signature__ = routine.operation.summary, signature  # type: ignore[attr-defined]
+    method.__doc__, method.__signature__ = routine.doc, signature  # type: ignore[attr-defined]
     return method
 
 

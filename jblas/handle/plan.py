@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jblas.handle.memory import is_64_bit
+from jblas.handle.contexts import is_64_bit
 from jblas.handle.window import Window
 
 if TYPE_CHECKING:

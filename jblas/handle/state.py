@@ -1,7 +1,7 @@
 """The settings of a handle."""
 
 from jblas.handle.errors import BlasError, Status, invalid
-from jblas.handle.routine import integer
+from jblas.handle.parameters import integer
 from jblas.handle.stream import Stream
 from jblas.primitives.settings import NO_LIMITS, Limits
 
@@ -35,6 +35,7 @@ class State:
         self.stream.synchronize()
 
     def check_alive(self) -> None:
+        """Raises `BlasError` if the handle has been destroyed."""
         if self._is_destroyed:
             raise BlasError(Status.NOT_INITIALIZED, "handle", "has been destroyed")
 
@@ -49,6 +50,7 @@ class State:
         self.stream, self.limits = stream or Stream(), NO_LIMITS
 
     def get_stream(self) -> Stream:
+        """Returns the stream on which calls run."""
         self.check_alive()
         return self.stream
 
@@ -65,6 +67,7 @@ class State:
         self._math_mode, self.precision = name, MATH_MODES[name]
 
     def get_math_mode(self) -> str:
+        """Returns cuBLAS's name for the mode, less its prefix."""
         self.check_alive()
         return self._math_mode
 
@@ -76,5 +79,6 @@ class State:
         self.limits = Limits(workspace=nbytes)
 
     def get_workspace(self) -> int | None:
+        """Returns the cap on scratch memory in bytes, or None."""
         self.check_alive()
         return self.limits.workspace

@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 
-from jblas.handle.errors import invalid
-from jblas.handle.memory import Memory, default_device
+from jblas.handle.memory import Memory, device_or_default
 
 
 class Stream:
@@ -17,9 +16,7 @@ class Stream:
     """
 
     def __init__(self, device: Any = None) -> None:
-        if device is not None and not isinstance(device, jax.Device):
-            raise invalid("device", f"of a Stream must be a jax.Device, got {device!r}")
-        self.device = device or default_device()
+        self.device = device_or_default("Stream", device)
         self._written: weakref.WeakSet[Memory] = weakref.WeakSet()
         self._results: list[Any] = []
 

@@ -9,8 +9,8 @@ from jblas.handle.operations import level1 as l1
 from jblas.handle.operations import level2 as l2
 from jblas.handle.operations import level3 as l3
 from jblas.handle.operations.operation import Operation
-from jblas.handle.routine import Routine, blas_name
-from jblas.handle.types import BLAS_TYPES, GEMM_EX, Row, storage_rows, vector_rows
+from jblas.handle.routine import Routine
+from jblas.handle.types import BLAS_TYPES, GEMM_EX, Row, blas_name, storage_rows, vector_rows
 from jblas.primitives.dtypes import BF16, C64, F16, F32, INT32, real_dtype
 
 

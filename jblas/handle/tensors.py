@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jblas.handle.contexts import keeping_64_bits
 from jblas.handle.errors import invalid, unsupported
-from jblas.handle.memory import keeping_64_bits
 from jblas.primitives.dtypes import BF16, E4M3, E5M2
 
 _CPU_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost

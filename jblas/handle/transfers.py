@@ -8,10 +8,12 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jblas.handle.binding import bind
+from jblas.handle.buffer import locate
 from jblas.handle.calls import run
-from jblas.handle.memory import EAGER, locate
+from jblas.handle.contexts import EAGER
 from jblas.handle.operations.extensions import MOVE_MATRIX, MOVE_VECTOR
 from jblas.handle.operations.operation import Operation
+from jblas.handle.planner import planner_of
 from jblas.handle.routine import Routine
 from jblas.handle.state import State
 
@@ -22,10 +24,9 @@ def _routine(operation: Operation, dtype: np.dtype) -> Routine:
 
 
 def _move(operation: Operation, state: State, *arguments: Any) -> None:
-    state.check_alive()
     name = operation.writes[0]
     target, _ = locate(name, arguments[operation.parameters.index(name)], None)
-    plan = _routine(operation, target.dtype).plan("full", arguments)
+    plan = planner_of(_routine(operation, target.dtype))("full", arguments)
     if plan.does_nothing or not _copied_on_host(plan, arguments, state):
         run([(plan, arguments)], state.stream, state.limits, is_batch=False)
 

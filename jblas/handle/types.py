@@ -19,6 +19,7 @@ from jblas.primitives.dtypes import (
     INT8,
     INT32,
     compute_dtype,
+    is_complex,
     real_dtype,
 )
 
@@ -126,3 +127,20 @@ def vector_rows(
         for types in itertools.product(*choices.values()):
             rows.append({"*": dtype, **dict(zip(choices, types, strict=True))})
     return rows
+
+
+def blas_name(operation: str, row: Row) -> str:
+    """The name of an operation for some types, such as "scnrm2" or "zdscal"."""
+    dtype = row["*"]
+    prefix = next(letter for letter, known in BLAS_TYPES.items() if known == dtype)
+    if operation in ("iamax", "iamin"):
+        return f"i{prefix}{operation[1:]}"
+    if not is_complex(dtype):
+        return prefix + operation.replace("dotc", "dot")
+    real = {"c": "s", "z": "d"}[prefix]
+    if operation in ("nrm2", "asum"):
+        return real + prefix + operation
+    scalar = {"scal": "alpha", "rot": "s"}.get(operation)
+    if scalar and not is_complex(type_of(row, scalar)):
+        return prefix + real + operation
+    return prefix + operation + "u" * (operation in ("dot", "ger"))

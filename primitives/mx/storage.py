@@ -113,7 +113,8 @@ class BlockScaled:
         def along_axis(size: int) -> tuple[int, ...]:
             return (*scales[:axis], size, *scales[axis + 1 :])
 
-        expected = [(UINT8, along_axis(scales[axis] * self.format.block_bytes)), (UINT8, scales)]
+        data = along_axis(scales[axis] * self.format.block_bytes)
+        expected: list[Any] = [(UINT8, data), (UINT8, scales)]
         expected += [(INT32, along_axis(1))] if self.format.scale_format else []
         found = [(leaf.dtype, leaf.shape) for leaf in jax.tree.leaves(self)]
         if found != expected:

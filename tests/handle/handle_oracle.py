@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 
-from jblas.handle.routine import FLAGS, kind_of
+from jblas.handle.parameters import FLAGS, kind_of
 from jblas.handle.types import COMPLEX_INT8, type_of
 
 LAPACK = ("getrf", "getrs", "getri", "matinv", "geqrf", "gels")

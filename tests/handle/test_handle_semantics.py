@@ -28,6 +28,25 @@ def route(request):
         yield
 
 
+def test_a_current_mesh_does_not_move_an_eager_call(route):
+    device = jax.devices()[1]
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))), jblas.Handle(jblas.Stream(device)) as h:
+        x, y = Buffer(jnp.ones(4)), Buffer.zeros(4)
+        h.saxpy(4, jnp.float32(2), x, 1, y, 1)
+        norm, values = h.snrm2(4, y, 1), y.array()
+    assert norm == 4 and values.tolist() == [2] * 4
+    assert norm.devices() == values.devices() == {device}
+
+
+def test_a_buffer_names_what_it_refuses():
+    with pytest.raises(jblas.BlasError, match=r"device of a Buffer must be a jax\.Device"):
+        Buffer(f32(1), device="cpu")
+    with pytest.raises(jblas.BlasError, match="size must be an integer"):
+        Buffer.zeros((3, 4))
+    with pytest.raises(IndexError, match="index 3 is outside a Buffer of 3"):
+        Buffer.zeros(3)[3]
+
+
 @pytest.fixture
 def compilations():
     seen = []

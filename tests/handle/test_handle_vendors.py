@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jblas import Buffer, Stream
 from jblas import aclblas as acl
 from jblas import cublas as cu
-from jblas.handle.routine import kind_of
+from jblas.handle.parameters import kind_of
 from jblas.handle.vendors.huawei import ACLBLAS
 from jblas.handle.vendors.nvidia import CUBLAS
 

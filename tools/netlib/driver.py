@@ -8,7 +8,7 @@ import traceback
 import numpy as np
 
 import jblas
-from jblas.handle.routine import kind_of
+from jblas.handle.parameters import kind_of
 from jblas.handle.table import ROUTINES
 from jblas.handle.types import type_of
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jblas.explanation import explain
-from jblas.handle.memory import keeping_64_bits
+from jblas.handle.contexts import keeping_64_bits
 from jblas.handle.plan import Plan
 from jblas.lowering.batches import fold_batch
 from jblas.lowering.choice import REFERENCE, candidates, kernel_backend, target_of

@@ -22,7 +22,7 @@ def _tpttr(uplo: str, AP: Array, A: Array) -> Array:
 
 GEAM = _operation(
     "geam",
-    "C = alpha * op(A) + beta * op(B).",
+    "C = alpha * op(A) + beta * op(B). All three are m x n.",
     "transa transb m n alpha A lda beta B ldb C ldc",
     lambda p: {"A": stored(p.transa, p.m, p.n), "B": stored(p.transb, p.m, p.n), "C": (p.m, p.n)},
     _geam,
@@ -31,7 +31,7 @@ GEAM = _operation(
 )
 DGMM = _operation(
     "dgmm",
-    "C = diag(x) A, or A diag(x) for side R.",
+    "C = diag(x) A, or A diag(x) for side R. A and C are m x n.",
     "side m n A lda x incx C ldc",
     lambda p: {"A": (p.m, p.n), "x": p.m if p.side == "L" else p.n, "C": (p.m, p.n)},
     lambda side, A, x: extensions.dgmm(A, x, side=OTHER_SIDE[side]),
@@ -39,7 +39,7 @@ DGMM = _operation(
 )
 TPTTR = _operation(
     "tpttr",
-    "Unpacks AP into one triangle of A, and leaves the other as it is.",
+    "A = AP in one triangle, and the other stays. A is n x n, and AP is packed.",
     "uplo n AP A lda",
     lambda p: {"AP": p.n * (p.n + 1) // 2, "A": (p.n, p.n)},
     _tpttr,
@@ -48,7 +48,7 @@ TPTTR = _operation(
 )
 TRTTP = _operation(
     "trttp",
-    "Packs one triangle of A into AP.",
+    "AP = one triangle of A. A is n x n, and AP is packed.",
     "uplo n A lda AP",
     TPTTR.shapes,
     lambda uplo, A: extensions.trttp(A.T, uplo=uplo),

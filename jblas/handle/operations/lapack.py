@@ -106,7 +106,8 @@ def _gels_shapes(p: Any) -> Shapes:
 
 GETRF = _operation(
     "getrf",
-    "Factors each A as P L U in place; with no pivots, as L U.",
+    "A = P L U in place, or L U with no pivots. A is n x n. Each problem has n elements of pivots "
+    "and one of info.",
     "n A lda pivots info batch_count",
     _square,
     _getrf,
@@ -115,7 +116,7 @@ GETRF = _operation(
 )
 GETRS = _operation(
     "getrs",
-    "B = op(A)^-1 B, from the factors that getrf gave.",
+    "B = op(A)^-1 B, from the factors that getrf gave. A is n x n, and B is n x nrhs.",
     "trans n nrhs A lda pivots B ldb info batch_count",
     lambda p: {"A": (p.n, p.n), "pivots": p.n * p.batch_count, "B": (p.n, p.nrhs)},
     _getrs,
@@ -124,7 +125,7 @@ GETRS = _operation(
 )
 GETRI = _operation(
     "getri",
-    "C = A^-1, from the factors that getrf gave.",
+    "C = A^-1, from the factors that getrf gave. A and C are n x n.",
     "n A lda pivots C ldc info batch_count",
     _square,
     _getri,
@@ -132,11 +133,16 @@ GETRI = _operation(
     optional=(("pivots", ""),),
 )
 MATINV = _operation(
-    "matinv", "Ainv = A^-1.", "n A lda Ainv lda_inv info batch_count", _square, _matinv, "Ainv info"
+    "matinv",
+    "Ainv = A^-1. Both are n x n.",
+    "n A lda Ainv lda_inv info batch_count",
+    _square,
+    _matinv,
+    "Ainv info",
 )
 GEQRF = _operation(
     "geqrf",
-    "Factors each A as Q R in place, with Q as reflectors whose scales go to tau.",
+    "A = Q R in place, with Q as reflectors. A is m x n, and tau gets their min(m, n) scales.",
     "m n A lda tau info batch_count",
     lambda p: {"A": (p.m, p.n), "tau": min(p.m, p.n)},
     _geqrf,
@@ -145,7 +151,8 @@ GEQRF = _operation(
 )
 GELS = _operation(
     "gels",
-    "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors.",
+    "Overwrites C with the least-squares or least-norm X of op(A) X = C, and A with its factors. "
+    "A is m x n, and C is max(m, n) x nrhs.",
     "trans m n nrhs A lda C ldc info info_array batch_count",
     _gels_shapes,
     _gels,

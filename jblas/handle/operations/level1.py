@@ -58,19 +58,36 @@ def _rotmg(d1: Array, d2: Array, x1: Array, y1: Array, param: Any = 0) -> tuple[
 
 
 _XY = "x incx y incy"
-DOT = _reduction("dot", "Returns sum(x * y).", level1.dot)
-DOTC = _reduction("dotc", "Returns sum(conj(x) * y).", level1.dotc)
-NRM2 = _reduction("nrm2", "Returns the 2-norm of x.", level1.nrm2)
-ASUM = _reduction("asum", "Returns sum(|re(x)| + |im(x)|).", level1.asum)
-IAMAX = _reduction("iamax", "Returns the index, from 1, of the greatest |re| + |im|.", _iamax)
-IAMIN = _reduction("iamin", "Returns the index, from 1, of the least |re| + |im|.", _iamin)
-AXPY = _operation("axpy", "y = alpha * x + y.", f"n alpha {_XY}", _two_vectors, level1.axpy, "y")
-SCAL = _operation("scal", "x = alpha * x.", "n alpha x incx", _one_vector, level1.scal, "x")
-COPY = _operation("copy", "y = x.", f"n {_XY}", _two_vectors, level1.copy, "y")
-SWAP = _operation("swap", "Exchanges x and y.", f"n {_XY}", _two_vectors, level1.swap, "x y")
+DOT = _reduction("dot", "Returns sum(x * y). x and y have n elements.", level1.dot)
+DOTC = _reduction("dotc", "Returns sum(conj(x) * y). x and y have n elements.", level1.dotc)
+NRM2 = _reduction("nrm2", "Returns sqrt(sum(|x|^2)). x has n elements.", level1.nrm2)
+ASUM = _reduction("asum", "Returns sum(|re(x)| + |im(x)|). x has n elements.", level1.asum)
+IAMAX = _reduction(
+    "iamax", "Returns the index, from 1, of the greatest |re| + |im|. x has n elements.", _iamax
+)
+IAMIN = _reduction(
+    "iamin", "Returns the index, from 1, of the least |re| + |im|. x has n elements.", _iamin
+)
+AXPY = _operation(
+    "axpy",
+    "y = alpha * x + y. x and y have n elements.",
+    f"n alpha {_XY}",
+    _two_vectors,
+    level1.axpy,
+    "y",
+)
+SCAL = _operation(
+    "scal", "x = alpha * x. x has n elements.", "n alpha x incx", _one_vector, level1.scal, "x"
+)
+COPY = _operation(
+    "copy", "y = x. x and y have n elements.", f"n {_XY}", _two_vectors, level1.copy, "y"
+)
+SWAP = _operation(
+    "swap", "x, y = y, x. x and y have n elements.", f"n {_XY}", _two_vectors, level1.swap, "x y"
+)
 ROT = _operation(
     "rot",
-    "x, y = c * x + s * y, c * y - conj(s) * x.",
+    "x, y = c * x + s * y, c * y - conj(s) * x. x and y have n elements.",
     f"n {_XY} c s",
     _two_vectors,
     level1.rot,
@@ -79,7 +96,8 @@ ROT = _operation(
 )
 ROTM = _operation(
     "rotm",
-    "Applies the modified rotation in param to x and y.",
+    "x, y = h11 * x + h12 * y, h21 * x + h22 * y. x and y have n elements, and param is "
+    "(flag, h11, h21, h12, h22).",
     f"n {_XY} param",
     lambda p: {**_two_vectors(p), "param": 5},
     level1.rotm,
@@ -88,7 +106,7 @@ ROTM = _operation(
 )
 ROTG = _operation(
     "rotg",
-    "Gives (r, z, c, s), the rotation that turns (a, b) into (r, 0).",
+    "Gives (r, z, c, s) with c * a + s * b = r and c * b - conj(s) * a = 0. All are scalars.",
     "a b c s",
     lambda p: {},
     _rotg,
@@ -99,7 +117,8 @@ ROTG = _operation(
 )
 ROTMG = _operation(
     "rotmg",
-    "Gives (d1, d2, x1, param), the modified rotation that zeroes y1.",
+    "Gives (d1, d2, x1, param), a modified rotation with h21 * x1 + h22 * y1 = 0. param has 5 "
+    "elements, and the others are scalars.",
     "d1 d2 x1 y1 param",
     lambda p: {"param": 5},
     _rotmg,

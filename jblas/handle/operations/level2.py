@@ -58,7 +58,9 @@ def _square(name: str) -> tuple[str, str, Callable[[Any], Shapes]]:
 
 def _described(name: str) -> str:
     kind = {"s": "symmetric", "h": "Hermitian", "t": "triangular"}[name[0]]
-    return " ".join(filter(None, (kind, _STORAGE.get(name[1]))))
+    storage = {"b": ", in k + 1 rows of band storage", "p": ", packed in AP"}.get(name[1], "")
+    vectors = "x and y have" if name[0] != "t" and name.endswith(("mv", "2")) else "x has"
+    return f"A is {kind} and n x n{storage}, and {vectors} n elements."
 
 
 def _mirrored(name: str) -> Operation:
@@ -76,7 +78,7 @@ def _mirrored(name: str) -> Operation:
 
     return _operation(
         name,
-        f"y = alpha * A x + beta * y, for a {_described(name)} A.",
+        f"y = alpha * A x + beta * y. {_described(name)}",
         f"uplo {sizes} alpha {matrix} {_X} beta {_Y}",
         lambda p: {**shape(p), "x": p.n, "y": p.n},
         compute,
@@ -94,7 +96,7 @@ def _triangular(name: str) -> Operation:
 
     return _operation(
         name,
-        f"x = op(A){'^-1' * name.endswith('sv')} x, for a {_described(name)} A.",
+        f"x = op(A){'^-1' * name.endswith('sv')} x. {_described(name)}",
         f"uplo trans diag {sizes} {matrix} {_X}",
         lambda p: {**shape(p), "x": p.n},
         compute,
@@ -119,7 +121,7 @@ def _update(name: str) -> Operation:
     terms = f"alpha * x y^{t} + {twin} * y x^{t}" if is_rank_2 else f"alpha * x x^{t}"
     return _operation(
         name,
-        f"A += {terms}, in one triangle of a {_described(name)} A.",
+        f"A += {terms}, in one triangle. {_described(name)}",
         f"uplo n alpha {_X} {_Y * is_rank_2} {matrix}",
         lambda p: {**shape(p), "x": p.n, "y": p.n},
         compute,
@@ -133,7 +135,7 @@ def _outer(name: str, conjugates: bool) -> Operation:
 
     return _operation(
         name,
-        f"A += alpha * x y^{'H' if conjugates else 'T'}.",
+        f"A += alpha * x y^{'H' if conjugates else 'T'}. A is m x n, x has m elements and y has n.",
         f"m n alpha {_X} {_Y} A lda",
         lambda p: {"x": p.m, "y": p.n, "A": (p.m, p.n)},
         compute,
@@ -143,7 +145,7 @@ def _outer(name: str, conjugates: bool) -> Operation:
 
 GEMV = _operation(
     "gemv",
-    "y = alpha * op(A) x + beta * y.",
+    "y = alpha * op(A) x + beta * y. A is m x n.",
     f"trans m n alpha A lda {_X} beta {_Y}",
     lambda p: _general(p, p.m),
     _gemv,
@@ -151,7 +153,7 @@ GEMV = _operation(
 )
 GBMV = _operation(
     "gbmv",
-    "y = alpha * op(A) x + beta * y, for a band matrix A.",
+    "y = alpha * op(A) x + beta * y. A is m x n, in kl + ku + 1 rows of band storage.",
     f"trans m n kl ku alpha A lda {_X} beta {_Y}",
     lambda p: _general(p, p.kl + p.ku + 1),
     _gbmv,

@@ -69,7 +69,9 @@ def _mirrored(name: str, kind: str) -> Operation:
         flags = {"side": OTHER_SIDE[side], "uplo": OTHER[uplo], "precision": precision}
         return getattr(level3, name)(A, B, C, alpha=alpha, beta=beta, **flags)
 
-    summary = f"C = alpha * A B + beta * C, or with B A for side R, for a {kind} A."
+    summary = (
+        f"C = alpha * A B + beta * C, or with B A for side R. A is {kind}, and B and C are m x n."
+    )
     parameters = "side uplo m n alpha A lda B ldb beta C ldc"
     return _operation(name, summary, parameters, _sided, compute, "C")
 
@@ -117,7 +119,7 @@ def _update(name: str, terms: str) -> Operation:
 
     return _operation(
         name,
-        f"C = {terms} + beta * C in one triangle, with op applied to A and B.",
+        f"C = {terms} + beta * C, in one triangle. C is n x n, and each factor is n x k after op.",
         f"uplo trans n k alpha A lda {'B ldb' * ('B' in terms)} beta C ldc",
         lambda p: {**dict.fromkeys("AB", stored(p.trans, p.n, p.k)), "C": (p.n, p.n)},
         compute,
@@ -127,12 +129,18 @@ def _update(name: str, terms: str) -> Operation:
 
 
 GEMM = _operation(
-    "gemm", "C = alpha * op(A) op(B) + beta * C.", _GEMM, lambda p: _gemm_shapes(p, p.k), _gemm, "C"
+    "gemm",
+    "C = alpha * op(A) op(B) + beta * C. op(A) is m x k, op(B) is k x n and C is m x n.",
+    _GEMM,
+    lambda p: _gemm_shapes(p, p.k),
+    _gemm,
+    "C",
 )
 # aclblas gives this meaning to its real gemm3m.
 GEMM_OF_THREE = _operation(
     "gemm3m",
-    "C = alpha * (A1 B1 + A2 B2 + A3 B3) + beta * C, with the three of each joined along k.",
+    "C = alpha * (A1 B1 + A2 B2 + A3 B3) + beta * C. op(A) is m x 3 k, op(B) is 3 k x n "
+    "and C is m x n.",
     _GEMM,
     lambda p: _gemm_shapes(p, 3 * p.k),
     _gemm,
@@ -146,13 +154,14 @@ SYR2K = _update("syr2k", "alpha * (A B^T + B A^T)")
 HER2K = _update("her2k", "alpha * A B^H + conj(alpha) * B A^H")
 TRSM = _triangular(
     "trsm",
-    "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R, for a triangular A.",
+    "B = alpha * op(A)^-1 B, or B op(A)^-1 for side R. A is triangular, and B is m x n.",
     "B",
     optional=(("A", "alpha"),),
 )
 TRMM = _triangular(
     "trmm",
-    "C = alpha * op(A) B, or B op(A) for side R, for a triangular A. C may be B.",
+    "C = alpha * op(A) B, or B op(A) for side R. A is triangular, B and C are m x n, and "
+    "C may be B.",
     "C",
     optional=(("A", "alpha"), ("B", "alpha")),
     fortran="side uplo trans diag m n alpha A lda C ldc",

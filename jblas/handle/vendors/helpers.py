@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jblas.handle.buffer import Buffer, Pointer
 from jblas.handle.errors import invalid
 from jblas.handle.handle import Handle
-from jblas.handle.memory import Buffer, Pointer
-from jblas.handle.routine import integer
+from jblas.handle.parameters import integer
 from jblas.handle.stream import Stream
 from jblas.handle.vendors.vendor import Calls, plain
 

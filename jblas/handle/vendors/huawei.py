@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jblas.handle.errors import Status, invalid
-from jblas.handle.routine import Routine, integer
+from jblas.handle.parameters import integer
+from jblas.handle.routine import Routine
 from jblas.handle.table import ROUTINES
 from jblas.handle.vendors import lt
 from jblas.handle.vendors.helpers import Helpers

@@ -1,9 +1,9 @@
-"""The C functions of cuBLASLt and aclblasLt."""
+"""The C functions of cuBLASLt and aclblasLt that compute, and that choose algorithms."""
 
-import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
+from jblas.handle.buffer import Pointer
 from jblas.handle.calls import run
 from jblas.handle.errors import Status, invalid, unsupported
 from jblas.handle.handle import Handle
@@ -13,33 +13,17 @@ from jblas.handle.lt.layout import Layout
 from jblas.handle.lt.matmul import matmul_arguments, plan_matmul
 from jblas.handle.lt.product import Problem
 from jblas.handle.lt.transform import plan_transform
-from jblas.handle.memory import Pointer
-from jblas.handle.routine import integer
+from jblas.handle.parameters import integer
 from jblas.handle.stream import Stream
-from jblas.handle.vendors.helpers import Common, stream_or_none, workspace_bytes
+from jblas.handle.vendors.helpers import stream_or_none, workspace_bytes
+from jblas.handle.vendors.lt_descriptors import (
+    DESCRIPTOR_FUNCTIONS,
+    Descriptor,
+    Descriptors,
+    settings_of,
+)
 from jblas.handle.vendors.vendor import StatusCode, plain
 from jblas.primitives.settings import NO_LIMITS, Limits
-
-# By the end of an attribute's name, the enumeration of its values.
-_ENUMERATED = {
-    "compute_type": "compute_type",
-    "type": "type",
-    "scale_mode": "scale_mode",
-    "pointer_mode": "pointer_mode",
-    "batch_mode": "batch_mode",
-    "fill_mode": "fill_mode",
-    "order": "order",
-    "epilogue": "epilogue",
-    **dict.fromkeys(("transa", "transb", "transc"), "trans"),
-}
-_UNSET_TYPE = -1
-
-
-@dataclasses.dataclass(eq=False)
-class Descriptor:
-    """Holds the settings of a layout, matmul, transform or preference, until it is destroyed."""
-
-    settings: Any
 
 
 class Algo(NamedTuple):
@@ -56,104 +40,18 @@ class HeuristicResult(NamedTuple):
     wavesCount: float = 1.0
 
 
-def _settings(argument: str, descriptor: Any, kind: type) -> Any:
-    if not isinstance(descriptor, Descriptor) or not isinstance(descriptor.settings, kind):
-        is_destroyed = isinstance(descriptor, Descriptor) and descriptor.settings is None
-        found = "one that has been destroyed" if is_destroyed else repr(descriptor)
-        raise invalid(argument, f"must be a {kind.__name__} descriptor, got {found}")
-    return descriptor.settings
-
-
 def _is_zero(factor: Any) -> bool:
     return isinstance(factor, numbers.Number) and factor == 0
 
 
-def _attribute_calls(kind: type) -> tuple[Any, Any, Any]:
-    """The SetAttribute, GetAttribute and Destroy of one kind of descriptor."""
-
-    def set_attribute(self: "Lt", desc: Descriptor, attr: int, value: Any, size: int = 0) -> None:
-        """Takes the value itself, where C takes its address and size."""
-        settings, name = _settings("desc", desc, kind), self._attribute(kind, attr)
-        desc.settings = settings._replace(**{name: self._decoded(name, value)})
-
-    def get_attribute(self: "Lt", desc: Descriptor, attr: int, size: int = 0) -> Any:
-        name = self._attribute(kind, attr)
-        value, enumeration = getattr(_settings("desc", desc, kind), name), self._enumeration(name)
-        if enumeration is None:
-            return value
-        return _UNSET_TYPE if value is None else enumeration.number(value)
-
-    def destroy(self: "Lt", desc: Descriptor) -> None:
-        _settings("desc", desc, kind)
-        desc.settings = None
-
-    return set_attribute, get_attribute, destroy
-
-
-class Lt(Common):
+class Lt(Descriptors):
     def _handle(self, handle: Any) -> Handle:
         return self._vendor.handle(handle, Status.NOT_INITIALIZED)
 
-    def _attribute(self, kind: type, attr: Any) -> str:
-        name = self._vendor[kind.__name__].meaning("attr", attr).lower()
-        if name not in kind._fields:  # type: ignore[attr-defined]
-            raise unsupported("attr", f"{name.upper()} is not an attribute that jblas has")
-        return name
-
-    def _enumeration(self, name: str) -> Any:
-        kind = next((kind for end, kind in _ENUMERATED.items() if name.endswith(end)), "")
-        return self._vendor.enumerations.get(kind)
-
-    def _decoded(self, name: str, value: Any) -> Any:
-        if name.endswith("_pointer"):
-            return value
-        if name.endswith("data_type") and isinstance(value, int) and value == _UNSET_TYPE:
-            return None
-        if enumeration := self._enumeration(name):
-            return enumeration.meaning(name, value)
-        if name.startswith(("epilogue_act", "max_waves")) and isinstance(value, numbers.Real):
-            return float(value)
-        return integer(name, value)
-
-    def _created(self, kind: type, **values: Any) -> Descriptor:
-        return Descriptor(kind(**{name: self._decoded(name, x) for name, x in values.items()}))
-
-    def matrix_layout_create(self, type: int, rows: int, cols: int, ld: int) -> Descriptor:
-        return self._created(Layout, type=type, rows=rows, cols=cols, ld=ld)
-
-    def matmul_desc_create(self, compute_type: int, scale_type: int) -> Descriptor:
-        return self._created(Matmul, compute_type=compute_type, scale_type=scale_type)
-
-    def matrix_transform_desc_create(self, scale_type: int) -> Descriptor:
-        return self._created(Transform, scale_type=scale_type)
-
-    def matmul_preference_create(self) -> Descriptor:
-        return self._created(Preference)
-
-    # Python has no descriptor on the stack to initialise.
-    matrix_layout_init, matmul_desc_init = matrix_layout_create, matmul_desc_create
-    matrix_transform_desc_init = matrix_transform_desc_create
-    matmul_preference_init = matmul_preference_create
-
-    matrix_layout_set_attribute, matrix_layout_get_attribute, matrix_layout_destroy = (
-        _attribute_calls(Layout)
-    )
-    matmul_desc_set_attribute, matmul_desc_get_attribute, matmul_desc_destroy = _attribute_calls(
-        Matmul
-    )
-    (
-        matrix_transform_desc_set_attribute,
-        matrix_transform_desc_get_attribute,
-        matrix_transform_desc_destroy,
-    ) = _attribute_calls(Transform)
-    matmul_preference_set_attribute, matmul_preference_get_attribute, matmul_preference_destroy = (
-        _attribute_calls(Preference)
-    )
-
     def _problem(self, desc: Any, Adesc: Any, Bdesc: Any, Cdesc: Any, Ddesc: Any) -> Problem:
         named = {"Adesc": Adesc, "Bdesc": Bdesc, "Cdesc": Cdesc or Ddesc, "Ddesc": Ddesc}
-        layouts = (_settings(name, layout, Layout) for name, layout in named.items())
-        return Problem(_settings("desc", desc, Matmul), *layouts)
+        layouts = (settings_of(name, layout, Layout) for name, layout in named.items())
+        return Problem(settings_of("desc", desc, Matmul), *layouts)
 
     def matmul(
         self,
@@ -174,7 +72,10 @@ class Lt(Common):
         workspace_size: int | None = None,
         stream: Any = None,
     ) -> None:
-        """D = epilogue(alpha * op(A) op(B) + beta * C). D may be C, and C None if beta is 0."""
+        """D = epilogue(alpha * op(A) op(B) + beta * C), for m x k op(A) and k x n op(B).
+
+        D may be C, and C may be None if beta is 0.
+        """
         handle, problem = self._handle(handle), self._problem(desc, Adesc, Bdesc, Cdesc, Ddesc)
         stream, cap = _stream(handle, stream), None
         if workspace_size is not None:
@@ -203,14 +104,14 @@ class Lt(Common):
         Cdesc: Descriptor,
         stream: Any = None,
     ) -> None:
-        """C = alpha * op(A) + beta * op(B). An input whose factor is 0 may be None."""
-        handle, c = self._handle(handle), _settings("Cdesc", Cdesc, Layout)
+        """C = alpha * op(A) + beta * op(B), all m x n. An input whose factor is 0 may be None."""
+        handle, c = self._handle(handle), settings_of("Cdesc", Cdesc, Layout)
         a, b = (
-            None if _is_zero(factor) else _settings(name, layout, Layout)
+            None if _is_zero(factor) else settings_of(name, layout, Layout)
             for factor, name, layout in ((alpha, "Adesc", Adesc), (beta, "Bdesc", Bdesc))
         )
         plans = [
-            (plan_transform(_settings("desc", desc, Transform), a, b, c), (alpha, A, beta, B, C))
+            (plan_transform(settings_of("desc", desc, Transform), a, b, c), (alpha, A, beta, B, C))
         ]
         run(plans, _stream(handle, stream), NO_LIMITS, is_batch=c.batch_count > 1)
 
@@ -247,7 +148,7 @@ class Lt(Common):
         """Gives the kernels that fit the preference's workspace, the best first."""
         stream, count = self._handle(handle).stream, _count(requested_algo_count)
         results = self._results(self._problem(desc, Adesc, Bdesc, Cdesc, Ddesc), stream)
-        cap = _settings("preference", preference, Preference).max_workspace_bytes
+        cap = settings_of("preference", preference, Preference).max_workspace_bytes
         return [result for result in results if result.workspaceSize <= cap][:count]
 
     def matmul_algo_check(
@@ -327,16 +228,7 @@ FUNCTIONS = " ".join(
         "create destroy get_version get_property get_status_name get_status_string",
         "matmul matrix_transform matmul_algo_get_heuristic matmul_algo_check",
         "matmul_algo_get_ids matmul_algo_init matmul_algo_config_get_attribute",
-        *(
-            f"{kind}_{action}"
-            for kind in (
-                "matrix_layout",
-                "matmul_desc",
-                "matrix_transform_desc",
-                "matmul_preference",
-            )
-            for action in ("create", "init", "destroy", "set_attribute", "get_attribute")
-        ),
+        *DESCRIPTOR_FUNCTIONS,
     ]
 )
 # Both vendors give these the same integers.

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jblas.handle.calls import call_routine
-from jblas.handle.routine import FLAGS, Routine, kind_of
+from jblas.handle.parameters import FLAGS, kind_of
+from jblas.handle.routine import Routine
 from jblas.handle.signatures import arguments_of, signature_of
 from jblas.handle.vendors.vendor import Enumeration, Vendor
 
@@ -36,7 +37,7 @@ def c_routine(
             check(dict(zip(routine.parameters, values, strict=True)))
         call_routine(handle, routine, values)
 
-    function.__doc__, function.__signature__ = routine.operation.summary, signature  # type: ignore[attr-defined]
+    function.__doc__, function.__signature__ = routine.doc, signature  # type: ignore[attr-defined]
     function.routine = routine  # type: ignore[attr-defined]
     return vendor.c_function(name, function)
 
