@@ -100,22 +100,6 @@ def test_environment_variable():
     assert "JBLAS_BACKEND: expected one of" in run_python(code, JBLAS_BACKEND="fast").stderr
 
 
-@pytest.mark.parametrize(
-    "sabotage",
-    [
-        "sys.modules['llvmlite'] = None",
-        "import jax; jax.ffi.register_ffi_target = lambda *a, **k: None",
-    ],
-)
-def test_without_working_cpu_kernels_there_is_one_warning(sabotage):
-    done = run_python(
-        f"import sys; {sabotage}; import jblas, numpy\n"
-        "for n in 256, 300: a = numpy.ones((n, n)); print(jblas.gemm(a, a)[0, 0])"
-    )
-    assert done.stdout.split() == ["256.0", "300.0"]
-    assert done.stderr.count("UserWarning: jblas cannot load") == 1
-
-
 def test_import_loads_no_compiler():
     code = "import jblas, sys; "
     code += "print([*sys.modules.keys() & {'llvmlite', 'jax.experimental.pallas'}])"

@@ -54,6 +54,7 @@ class Problem:
       batch_b: likewise.
       special: "zeros" for all-zero MX blocks; "nonfinite" for some NaN and Inf, in scales too;
         "tiny" and "huge" for MX values past float32's normal range: `b` is so, `a` the opposite.
+      draw: another number gives other values.
     """
 
     m: int
@@ -68,6 +69,7 @@ class Problem:
     batch_a: tuple[int, ...] = ()
     batch_b: tuple[int, ...] = ()
     special: str = ""
+    draw: int = 0
 
     def __str__(self) -> str:
         batch = f"{list(self.batch_a)}x{list(self.batch_b)}" if self.batch_a or self.batch_b else ""
@@ -148,7 +150,7 @@ class Problem:
     @functools.cached_property
     def _data(self) -> dict[str, tuple[Any, np.ndarray]]:
         """Each argument, with its exact value."""
-        rng = np.random.default_rng(zlib.crc32(str(self).encode()))
+        rng = np.random.default_rng(zlib.crc32(str(self).encode()) + self.draw)
         terms = self.terms.split()
         data = {
             "a": self._matrix(rng, "a", self.batch_a, self.m, self.trans[0] == "N"),
@@ -166,7 +168,7 @@ class Problem:
             x = _random(rng, shape, dtype if core else factor)
             if term.endswith("=0"):
                 x[...] = 0
-            elif name == "c" and "beta=0" in terms:
+            elif name == "c" and "beta=0" in terms and dtype != "int32":
                 x[...] = np.nan
             data[name] = x, _exact(x)
         return data
@@ -215,10 +217,13 @@ def _random(
 ) -> np.ndarray:
     if dtype.startswith("int"):
         return np.asarray(rng.integers(-128, 128, size=shape), dtype)
-    x = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if "complex" in dtype else 0)
-    # Devices may flush subnormal inputs.
-    x = np.asarray(x * scale)
-    return np.where(np.abs(x) < 2.0**-126, 0, x).astype(dtype)
+
+    def part() -> np.ndarray:
+        x = rng.standard_normal(shape) * scale
+        # Devices may flush subnormal inputs.
+        return np.where(np.abs(x) < 2.0**-126, 0, x)
+
+    return np.asarray(part() + 1j * part() if "complex" in dtype else part()).astype(dtype)
 
 
 def _exact(x: np.ndarray) -> np.ndarray:

@@ -90,5 +90,6 @@ def triangle(routine: str, n: int, uplo: str | None, k: int = 0, **meaning: bool
     rows, columns = np.indices((n, n))
     held = {"L": rows >= columns, "U": rows <= columns, None: np.ones((n, n), bool)}[uplo]
     if routine[1] == "p":
-        rows, columns, held = (x.T[held.T] for x in (rows, columns, held))
+        by_columns = held.T
+        return Structured((n, n), rows.T[by_columns], columns.T[by_columns], held[held], **meaning)
     return Structured((n, n), rows, columns, held, **meaning)

@@ -119,6 +119,9 @@ def answer(name, p, given):
 class Problem:
     """One call: `memory` has each operand's flat array, `expected` what it should become."""
 
+    # The error allowed, in roundings of the largest entry.
+    roundings = 8
+
     def __init__(self, routine, rng, row=None, largest=7):
         self.routine, self.rng, operation = routine, rng, routine.operation
         self.row = row = row or routine.rows[rng.integers(len(routine.rows))]
@@ -227,6 +230,6 @@ class Problem:
             if name not in self.routine.operation.writes:
                 assert found.tobytes() == old.tobytes(), f"{name} was written"
             assert not (is_kept & (found != old) & ~np.isnan(expected)).any(), f"{name} spilled"
-            tolerance = 0 if old.dtype.kind == "i" else 8 * np.spacing(old.real.dtype.type(1))
-            atol = float(tolerance) * np.nanmax(abs(expected))
+            unit = 0 if old.dtype.kind == "i" else np.spacing(old.real.dtype.type(1))
+            atol = self.roundings * float(unit) * np.nanmax(abs(expected))
             np.testing.assert_allclose(found.astype(complex), expected, 0, atol, err_msg=name)
