@@ -21,6 +21,8 @@ def _dense() -> list[Problem]:
     return [
         *problems,
         Problem(1, 1, 1),
+        Problem(19, 130, 1111, "bfloat16", "bfloat16", "NN", special="nonfinite"),
+        Problem(130, 27, 1111, "bfloat16", "bfloat16", "NN", special="nonfinite"),
         Problem(1100, 1100, 2100, "bfloat16", "bfloat16"),
         Problem(1100, 600, 530, trans="TT", terms="bias"),
         Problem(20, 30, 40, out="complex64", terms="bias"),

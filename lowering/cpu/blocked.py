@@ -8,7 +8,7 @@ loop has no edges: what it computes past them is never written out.
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jblas.lowering.cpu.builder import CACHE_LINE, Function, Native, Variable
 from jblas.lowering.cpu.finish import Result
 from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import Reader
-from jblas.lowering.cpu.packing import expander, transposer
+from jblas.lowering.cpu.packing import add_products, expander, transposer
 from jblas.lowering.cpu.tiles import (
     Method,
     Span,
@@ -27,7 +27,7 @@ from jblas.lowering.cpu.tiles import (
     round_up,
     tile_function,
 )
-from jblas.lowering.cpu.values import I1, I16, I64, POINTER, Value, type_for, vector
+from jblas.lowering.cpu.values import I1, I64, POINTER, Value, type_for, vector
 from jblas.primitives.mx.formats import BLOCK
 
 # Rows of `a` decoded at once: whole MX blocks, and whole register tiles.
@@ -38,13 +38,6 @@ _PREFETCH_BYTES = 512
 
 @dataclasses.dataclass(frozen=True)
 class Blocked(Method):
-    """With `paired`, it multiplies pairs of bf16, which must hold both operands exactly."""
-
-    paired: bool = False
-
-    def in_dtype(self, dtype: np.dtype) -> Self:
-        return dataclasses.replace(self, dtype=dtype, paired=False)
-
     @property
     def register_tile(self) -> tuple[int, int]:
         """(rows, vectors)."""
@@ -58,10 +51,6 @@ class Blocked(Method):
     def chunk(self) -> int:
         """The length of the contraction that is decoded at once."""
         return 512 if self.paired else 256
-
-    def depth(self, k: Any) -> Any:
-        """The steps of the inner loop for `k` terms."""
-        return round_up(k, BLOCK) // 2 if self.paired else k
 
     def limits(self, m: int, n: int, k: int) -> TileLimits:
         # Half of the second-level cache, which is 1 MiB or more where there is AVX-512.
@@ -222,13 +211,6 @@ def _sweep(
     scalar = type_for(dtype)
     wide = vector(scalar, lanes)
 
-    def multiply_add(x: Value, y: Value, total: Value) -> Value:
-        if not paired:
-            return f.multiply_add(x, y, total)
-        return f.intrinsic(
-            "x86.avx512bf16.dpbf16ps.512", wide, total, x.bitcast(I16), y.bitcast(I16)
-        )
-
     with f.range(0, columns.ceil_div(vectors * lanes)) as panel:
         b = panels + panel * panel_stride
         cells = [(i, v) for i in range(rows) for v in range(vectors)]
@@ -250,7 +232,7 @@ def _sweep(
             for i in range(rows):
                 x = f.load(a + k * a_strides[1] + i * a_strides[0], scalar).splat(lanes)
                 for v, y in enumerate(ys):
-                    totals[i, v].value = multiply_add(x, y, totals[i, v].value)
+                    totals[i, v].value = add_products(f, x, y, totals[i, v].value, paired)
 
         unrolled = depth // _UNROLL * _UNROLL
         with f.range(0, unrolled, _UNROLL) as k:

@@ -22,12 +22,6 @@ def can_pair(call: Gemm) -> bool:
     return machine.host().has_bf16_dot and call.factor_dtype in (BF16, E4M3, E5M2)
 
 
-def most_skinny_rows(call: Gemm, large_k_axis: int) -> int:
-    if can_pair(call):
-        return 8
-    return 16 if large_k_axis == -1 and not call.mx_operands else 24
-
-
 def fastest(call: Gemm) -> Verdict:
     """Returns a kernel's name or "xla", and the end of a sentence that says for what."""
     if call.mx_operands:
@@ -62,7 +56,7 @@ def _is_skinny(call: Gemm) -> bool:
     (few, many), large_k_axis = sorted((m, n)), call.k_axes[m <= n]
     # Dot products end with a sum across lanes, so short ones pay only for the fewest rows.
     least_k = 128 if large_k_axis == -1 and few > 4 else _SHORT_K
-    return few <= most_skinny_rows(call, large_k_axis) and many >= 64 and k >= least_k
+    return few <= skinny.MAX_ROWS and many >= 64 and k >= least_k
 
 
 def _is_batch_within(call: Gemm, side: int) -> bool:
@@ -98,7 +92,9 @@ def _for_deep(call: Gemm) -> Verdict:
         return "xla", "for so few dot products"
     if max(m, n) <= skinny.MAX_ROWS and call.k_axes == (-1, -1):
         return "skinny", "for long dot products"
-    return "openblas" if _suits_library(call) else "blocked", "for a long contraction"
+    fills_tiles = machine.host().has_avx512 and min(m, n) >= 16
+    name = "openblas" if _suits_library(call) and not fills_tiles else "blocked"
+    return name, "for a long contraction"
 
 
 def _for_many_rows(call: Gemm) -> Verdict:

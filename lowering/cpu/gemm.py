@@ -34,10 +34,16 @@ def _with_small_rows(call: Gemm, mirrored: bool) -> Gemm:
     return call
 
 
+def skinny_method(call: Gemm, few: int, mirrored: bool) -> Skinny:
+    # Up to four rows wait for memory, and pairing would only add to the decoding.
+    paired = few > 4 and crossovers.can_pair(call)
+    return Skinny(**method_fields(call), few=few, mirrored=mirrored, paired=paired)
+
+
 def _run_skinny(call: Gemm) -> Array:
     m, n, _ = call.mnk
     call = _with_small_rows(call, n < m)
-    return tasks.run(call, Skinny(**method_fields(call), few=min(m, n), mirrored=n < m))
+    return tasks.run(call, skinny_method(call, min(m, n), n < m))
 
 
 def _run_integer(call: Gemm) -> Array:

@@ -15,7 +15,7 @@ from jblas.lowering.cpu.batched import Task
 from jblas.lowering.cpu.blocked import Blocked
 from jblas.lowering.cpu.builder import Function, Variable, libc
 from jblas.lowering.cpu.finish import Finish
-from jblas.lowering.cpu.gemm import method_fields
+from jblas.lowering.cpu.gemm import method_fields, skinny_method
 from jblas.lowering.cpu.skinny import Skinny
 from jblas.lowering.cpu.tiles import SCRATCH_AREAS, Method, Span, Tile, pieces, round_up
 from jblas.lowering.cpu.values import I32, I64, Value
@@ -33,8 +33,7 @@ _LEAST_HEIGHT = 96
 def _methods(gemm: Gemm) -> list[Method]:
     """Returns the methods that a group can need, from that for the fewest rows on."""
     fields, m = method_fields(gemm), gemm.sizes["m"]
-    most = crossovers.most_skinny_rows(gemm, gemm.k_axes[1])
-    ladder = [Skinny(**fields, few=few, mirrored=False) for few in (1, 2, 4, most)]
+    ladder = [skinny_method(gemm, few, mirrored=False) for few in (1, 2, 4, 8, 16)]
     needed: list[Method] = []
     for method in ladder:
         needed.append(method)

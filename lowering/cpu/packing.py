@@ -8,7 +8,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import Function, Native
 from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Stored
-from jblas.lowering.cpu.values import FLOAT, I32, I64, POINTER, Value, type_for, vector
+from jblas.lowering.cpu.values import FLOAT, I16, I32, I64, POINTER, Value, type_for, vector
 from jblas.primitives.mx.formats import BLOCK
 
 _PREFETCH_ROWS = 8
@@ -53,7 +53,7 @@ def expander(
                 values = [(i < rows).select(x, 0) for i, x in zip(indices, values, strict=True)]
             elif paired:
                 values, offset = values[0].split(HALF_BLOCK), offset // 2
-            for i, part in enumerate((_pair(*values) if paired else values[0]).split(lanes)):
+            for i, part in enumerate((pair(*values) if paired else values[0]).split(lanes)):
                 lane = offset + i * lanes
                 at = to + line * line_stride
                 if panel:
@@ -62,9 +62,16 @@ def expander(
     return f.compile()
 
 
-def _pair(low: Value, high: Value) -> Value:
+def pair(low: Value, high: Value) -> Value:
     """Packs float32 values that are exact in bf16."""
     return ((low.bitcast(I32) >> 16) | high.bitcast(I32)).bitcast(FLOAT)
+
+
+def add_products(f: Function, x: Value, y: Value, total: Value, paired: bool) -> Value:
+    if not paired:
+        return f.multiply_add(x, y, total)
+    factors = x.bitcast(I16), y.bitcast(I16)
+    return f.intrinsic("x86.avx512bf16.dpbf16ps.512", total.type, total, *factors)
 
 
 @functools.cache

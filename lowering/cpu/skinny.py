@@ -51,7 +51,7 @@ class Skinny(Method):
 
     @property
     def _chunk(self) -> int:
-        return SMALL_BYTES // (self.few * self.dtype.itemsize) // BLOCK * BLOCK
+        return SMALL_BYTES // (self.few * self.depth(BLOCK) * self.dtype.itemsize) * BLOCK
 
     def limits(self, m: int, n: int, k: int) -> TileLimits:
         # Dot products read whole rows, so small tasks cost little and balance the threads.
@@ -66,7 +66,7 @@ class Skinny(Method):
     def scratch_bytes(self, rows: int, columns: int, k: int) -> tuple[int, ...]:
         many, few = rows if self.mirrored else columns, round_up(self.few, self._group)
         return (
-            few * padded_stride(min(k, self._chunk), self.dtype),
+            few * padded_stride(self.depth(min(k, self._chunk)), self.dtype),
             (round_up(few, self.lanes) if self.mirrored else few) * self._sums_stride(many),
             BLOCK * padded_stride(self.few, self.dtype) * self.mirrored,
             0,
@@ -78,10 +78,12 @@ class Skinny(Method):
         decoded, sums, staging, _ = tile.scratch
         order = -1 if self.mirrored else 1
         (small, large), (few, many) = (tile.a, tile.b)[::order], (tile.rows, tile.columns)[::order]
-        expand = expander(self.machine, (self.a, self.b)[self.mirrored], self.dtype, False, None)
+        expand = expander(
+            self.machine, (self.a, self.b)[self.mirrored], self.dtype, self.paired, None
+        )
         loop = dot_rows if self._large.k_is_columns else add_rows
-        keeps = self.few > self._group and self._large.is_slow_to_decode
-        multiply = loop(self.machine, self._large, self.dtype, self._group, keeps)
+        groups = -(-self.few // self._group)
+        multiply = loop(self.machine, self._large, self.dtype, self._group, groups, self.paired)
         sums_stride, itemsize = self._sums_stride(many.size), self.dtype.itemsize
 
         with (
@@ -91,7 +93,7 @@ class Skinny(Method):
             f.store(sums + i * sums_stride + j * itemsize, self.zeros(f))
         with f.range(0, tile.k, self._chunk) as k_start:
             ks = Span(k_start, (tile.k - k_start).min(self._chunk))
-            stride = padded_stride(ks.size, self.dtype)
+            stride = padded_stride(self.depth(ks.size), self.dtype)
             f.call(expand, decoded, stride, 0, *small, *few, *ks)
             f.call(multiply, sums, sums_stride, decoded, stride, few.size, *large, *many, *ks)
 

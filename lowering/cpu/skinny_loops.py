@@ -1,8 +1,8 @@
 """The two inner loops of `skinny.py`, one for each way to store the large matrix."""
 
-import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jblas.lowering.cpu.builder import Function, Native, Variable
 from jblas.lowering.cpu.machine import Machine
 from jblas.lowering.cpu.matrices import HALF_BLOCK, STORED_PARAMETERS, Encoding, Reader, Row, Stored
+from jblas.lowering.cpu.packing import add_products, pair
 from jblas.lowering.cpu.tiles import Span
 from jblas.lowering.cpu.values import I64, POINTER, Value, fold_each, type_for, vector
 from jblas.primitives.mx.formats import BLOCK
@@ -17,55 +18,61 @@ from jblas.primitives.mx.formats import BLOCK
 # The decoded part of the small operand stays in the first-level cache.
 SMALL_BYTES = 32 * 1024
 
+# A lane of `x` within its block, and what decodes the weights that it multiplies.
+_Step = tuple[Value, Callable[[], Value]]
+
 
 class _Loop:
     """A function that adds `x @ large[ks, many]` to `sums`. `x` is decoded and zero-padded.
 
-    The rows of `x` are taken a `group` at a time. If it `keeps`, the first group leaves what it
-    decodes on the stack for the others.
+    The rows of `x` are taken a `group` at a time. Where decoding is slow, the first group keeps
+    what it decodes on the stack for the others.
     """
 
     def __init__(
-        self, machine: Machine, encoding: Encoding, dtype: np.dtype, group: int, keeps: bool
+        self,
+        machine: Machine,
+        encoding: Encoding,
+        dtype: np.dtype,
+        group: int,
+        groups: int,
+        paired: bool,
     ) -> None:
         parameters = [POINTER, I64, POINTER, I64, I64, *STORED_PARAMETERS, I64, I64, I64, I64]
         self.f = f = Function(machine, "skinny_loop", parameters)
         self._sums, self._sums_stride, self._x, self._x_stride, self._few, *rest = f.arguments
         self.reader = Reader(f, encoding, Stored(*rest[:-4]))
         self.many, self.ks = Span(*rest[-4:-2]), Span(*rest[-2:])
-        self._dtype, self._group, self._keeps = dtype, group, keeps
+        self._dtype, self._group = dtype, group
+        self._keeps = groups > 1 and (paired or encoding.is_slow_to_decode)
         self.lanes = machine.vector_bytes // dtype.itemsize
         self.scalar = type_for(dtype)
         self.wide = vector(self.scalar, self.lanes)
-        self.is_decoding = True
+        self._is_decoding = True
 
     def x(self, row: Value, k: Any) -> Value:
         return self._x + row * self._x_stride + k * self._dtype.itemsize
 
-    def groups(self, kept_entries: int) -> Iterator[Value]:
+    def groups(self, kept_lanes: int) -> Iterator[Value]:
         """Yields the first row of each group. The caller's body may be generated twice."""
-        f, group, self.is_decoding = self.f, self._group, True
+        f, group, self._is_decoding = self.f, self._group, True
         if self._keeps:
-            self._kept = f.stack(self.scalar, kept_entries)
+            self._kept = f.stack(self.scalar, kept_lanes)
         with f.range(0, group if self._keeps else self._few, group) as i:
             yield i
         if self._keeps:
-            self.is_decoding = False
+            self._is_decoding = False
             with f.range(group, self._few, group) as i:
                 yield i
 
-    def read(
-        self, row: Row, column: Value, width: int, count: Value | None, kept_at: Value
-    ) -> list[Value]:
-        """Returns `Reader.read` as vectors. `kept_at` is their place among the kept entries."""
-        if self.is_decoding:
-            values = self.reader.read(row, column, width, self._dtype, count)
-        if self._keeps:
-            home = self._kept + kept_at * self._dtype.itemsize
-            if self.is_decoding:
-                self.f.store(home, values)
-            else:
-                values = self.f.load(home, vector(self.scalar, width))
+    def decoded(self, lane: Value, lanes: int, decode: Callable[[], Value]) -> list[Value]:
+        """Returns the vectors of `decode()`, which has so many lanes and is kept from `lane` on."""
+        if not self._keeps:
+            return decode().split(self.lanes)
+        home = self._kept + lane * self._dtype.itemsize
+        if not self._is_decoding:
+            return self.f.load(home, vector(self.scalar, lanes)).split(self.lanes)
+        self.f.store(home, values := decode())
         return values.split(self.lanes)
 
     def totals(self, *shape: int) -> dict[tuple[int, ...], Variable]:
@@ -76,16 +83,33 @@ class _Loop:
         self.f.store(at, self.f.load(at, value.type) + value)
 
 
-@functools.cache
+@cache
 def dot_rows(
-    machine: Machine, encoding: Encoding, dtype: np.dtype, group: int, keeps: bool
+    machine: Machine, encoding: Encoding, dtype: np.dtype, group: int, groups: int, paired: bool
 ) -> Native:
-    loop = _Loop(machine, encoding, dtype, group, keeps)
+    loop = _Loop(machine, encoding, dtype, group, groups, paired)
     f, reader, lanes = loop.f, loop.reader, loop.lanes
     height = 4 if machine.registers == 32 or group == 1 else 2
     # Separate totals for alternate vectors keep enough additions in flight.
     ways = 2 if height * group <= 4 else 1
     longest = SMALL_BYTES // (group * dtype.itemsize)
+    per_block = HALF_BLOCK if paired else BLOCK
+
+    def prefetch(first: Row, group_index: Value, k: Value) -> None:
+        """Fetches the next rows at an even pace."""
+        if groups == 1:
+            turn = k // BLOCK % height
+            reader.prefetch(
+                first, k - turn * BLOCK, height * BLOCK, (height + turn) * reader.stride
+            )
+            return
+        share = -(-height // groups)
+        for r in range(share):
+            reader.prefetch(first, k, BLOCK, (height + group_index * share + r) * reader.stride)
+
+    def read(row: Row, k: Value, count: Value | None) -> Value:
+        values = reader.read(row, k, BLOCK, dtype, count)
+        return pair(*values.split(HALF_BLOCK)) if paired else values
 
     with f.range(0, loop.many.size, height) as j:
         last = loop.many.size - 1
@@ -94,31 +118,30 @@ def dot_rows(
         for i in loop.groups(height * longest):
             totals = loop.totals(group, height, ways)
             for k, count in reader.spans(loop.ks.size, BLOCK):
-                if loop.is_decoding:
-                    # The next rows take turns to be fetched, several steps' worth at a time.
-                    turn = k // BLOCK % height
-                    ahead = (height + turn) * reader.stride
-                    reader.prefetch(rows[0], k - turn * BLOCK, height * BLOCK, ahead)
+                prefetch(rows[0], i // group, k)
+                lane = k // 2 if paired else k
                 weights = [
-                    loop.read(row, k, BLOCK, count, k * height + r * BLOCK)
+                    loop.decoded(
+                        lane * height + r * per_block, per_block, partial(read, row, k, count)
+                    )
                     for r, row in enumerate(rows)
                 ]
-                for v, g in np.ndindex(BLOCK // lanes, group):
-                    x = f.load(loop.x(i + g, k + v * lanes), loop.wide)
+                for v, g in np.ndindex(per_block // lanes, group):
+                    x = f.load(loop.x(i + g, lane + v * lanes), loop.wide)
                     for r in range(height):
                         total = totals[g, r, v % ways]
-                        total.value = f.multiply_add(x, weights[r][v], total.value)
+                        total.value = add_products(f, x, weights[r][v], total.value, paired)
             for g in range(group):
                 sums = fold_each([_total(totals, g, r) for r in range(height)], operator.add)
                 loop.add_to_sums(i + g, j, sums)
     return f.compile()
 
 
-@functools.cache
+@cache
 def add_rows(
-    machine: Machine, encoding: Encoding, dtype: np.dtype, group: int, keeps: bool
+    machine: Machine, encoding: Encoding, dtype: np.dtype, group: int, groups: int, paired: bool
 ) -> Native:
-    loop = _Loop(machine, encoding, dtype, group, keeps)
+    loop = _Loop(machine, encoding, dtype, group, groups, paired)
     f, reader, lanes = loop.f, loop.reader, loop.lanes
     # The totals take up to half of the registers, and leave room for a scale for each vector.
     vectors = 1 << (machine.registers // (2 * max(group, 2))).bit_length() - 1
@@ -128,38 +151,59 @@ def add_rows(
     bits = encoding.format.bits if encoding.format and encoding.blocks_in_columns else 8
     next_block = BLOCK * bits // 8 * reader.stride
     # Two rows a step, 16 apart, read shared bytes once, or keep more additions in flight.
-    can_double = halves_share_bytes or group * vectors <= 4
+    can_double = paired or halves_share_bytes or group * vectors <= 4
     ways = 2 if group * vectors <= 4 else 1
 
     def blocks_of_rows() -> Iterator[tuple[Value, Value | None]]:
-        """Yields where each starts, and how many rows to take singly, or None to double."""
+        """Yields where each starts, and its number of rows, or None for a whole one to double."""
         if can_double:
             yield from f.chunks(loop.ks.size, BLOCK)
         else:
             with f.range(0, loop.ks.size, BLOCK) as k:
                 yield k, (loop.ks.size - k).min(BLOCK)
 
-    for k, singles in blocks_of_rows():
-        block = (loop.ks.start + k) // BLOCK
+    def read(k: Value, half: Any, offset: Value, j: Value, count: Value | None) -> Value:
+        row = reader.row_in_block((loop.ks.start + k) // BLOCK, half, offset)
+        column = loop.many.start + j
+        if not (halves_share_bytes and isinstance(half, int) and half):
+            reader.prefetch(row, column, width, next_block, into_first_level=False)
+        return reader.read(row, column, width, dtype, count)
+
+    def steps(k: Value, rows: Value | None, *columns: Any) -> Iterator[list[_Step]]:
+        """Loops over one block of rows."""
+        if not paired:
+            with f.range(0, HALF_BLOCK if rows is None else rows) as r:
+                single = r // HALF_BLOCK, r % HALF_BLOCK
+                places: Any = [(0, r), (1, r)] if rows is None else [single]
+                yield [
+                    (r + way * HALF_BLOCK, partial(read, k, *place, *columns))
+                    for way, place in enumerate(places)
+                ]
+            return
+
+        def read_pair(r: Value) -> Value:
+            low = read(k, 0, r, *columns)
+            if rows is None:
+                return pair(low, read(k, 1, r, *columns))
+            exists = r + HALF_BLOCK < rows
+            return pair(low, exists.select(read(k, exists.select(1, 0), r, *columns), 0))
+
+        with f.range(0, HALF_BLOCK if rows is None else rows.min(HALF_BLOCK)) as r:
+            yield [(r, partial(read_pair, r))]
+
+    for k, rows in blocks_of_rows():
         for j, count in reader.spans(loop.many.size, width):
-            column = loop.many.start + j
             for i in loop.groups(BLOCK * width):
                 totals = loop.totals(group, vectors, ways)
-                with f.range(0, HALF_BLOCK if singles is None else singles) as r:
-                    steps: list[Any] = (
-                        [(0, r), (1, r)] if singles is None else [(r // HALF_BLOCK, r % HALF_BLOCK)]
-                    )
-                    for way, (half, offset) in enumerate(steps):
-                        row = reader.row_in_block(block, half, offset)
-                        if loop.is_decoding and not (way and halves_share_bytes):
-                            reader.prefetch(row, column, width, next_block, into_first_level=False)
-                        line = r + way * HALF_BLOCK
-                        weights = loop.read(row, column, width, count, line * width)
-                        for g in range(group):
-                            x = f.load(loop.x(i + g, k + line), loop.scalar)
-                            for v, weight in enumerate(weights):
-                                total = totals[g, v, way % ways]
-                                total.value = f.multiply_add(x.splat(lanes), weight, total.value)
+                for step in steps(k, rows, j, count):
+                    for way, (line, decode) in enumerate(step):
+                        weights = loop.decoded(line * width, width, decode)
+                        for g, v in np.ndindex(group, vectors):
+                            x = f.load(loop.x(i + g, (k // 2 if paired else k) + line), loop.scalar)
+                            total = totals[g, v, way % ways]
+                            total.value = add_products(
+                                f, x.splat(lanes), weights[v], total.value, paired
+                            )
                 for g, v in np.ndindex(group, vectors):
                     loop.add_to_sums(i + g, j + v * lanes, _total(totals, g, v))
     return f.compile()
@@ -167,4 +211,4 @@ def add_rows(
 
 def _total(totals: dict[tuple[int, ...], Variable], *cell: int) -> Value:
     """Adds up the ways of one cell."""
-    return functools.reduce(operator.add, [t.value for at, t in totals.items() if at[:-1] == cell])
+    return reduce(operator.add, [t.value for at, t in totals.items() if at[:-1] == cell])

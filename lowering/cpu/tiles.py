@@ -118,6 +118,7 @@ class Method:
     Attributes:
       dtype: that of the sums.
       triangle: "L" or "U" if only that triangle is wanted. The rest may be left undefined.
+      paired: whether it multiplies pairs of bf16, which must hold both operands exactly.
     """
 
     machine: Machine
@@ -125,6 +126,7 @@ class Method:
     a: Encoding
     b: Encoding
     triangle: str | None = dataclasses.field(default=None, kw_only=True)
+    paired: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def lanes(self) -> int:
@@ -134,6 +136,10 @@ class Method:
     def last_tile_first(self) -> bool:
         """Whether later tiles have more work. Threads end together if the most starts first."""
         return self.triangle == "U"
+
+    def depth(self, k: Any) -> Any:
+        """The lanes that `k` terms of the contraction take, once decoded."""
+        return round_up(k, BLOCK) // 2 if self.paired else k
 
     def dividing(self, limits: TileLimits) -> TileLimits:
         """Cuts a triangle into tall strips: they pack `b` once, and pair off into equal work."""
@@ -170,7 +176,7 @@ class Method:
         return fmt.ordinary_scales
 
     def in_dtype(self, dtype: np.dtype) -> "Method":
-        return dataclasses.replace(self, dtype=dtype)
+        return dataclasses.replace(self, dtype=dtype, paired=False)
 
     def limits(self, m: int, n: int, k: int) -> TileLimits:
         raise NotImplementedError

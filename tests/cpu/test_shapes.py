@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jblas
-from jblas.check.kernels import kernel_error
+from jblas.check.kernels import kernel_error, only
 from jblas.check.problem import Problem
 from jblas.lowering.cpu import huge_pages, machine
 
@@ -83,3 +83,14 @@ def test_a_large_result_takes_the_advised_buffer(routine):
     compiled = jax.jit(routine).lower(x, x).compile()
     assert "jblas_advise" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 10
+
+
+@pytest.mark.parametrize("k", [5, 16, 17, 31, 32, 53])
+@pytest.mark.parametrize("trans", ["N", "T"])
+def test_pairing_lends_no_infinity_to_a_neighbour(k, trans):
+    x, w = np.ones((9, k), jnp.bfloat16), np.ones((k, 70), jnp.bfloat16)
+    x[np.arange(9), np.arange(9) * 7 % k] = w[np.arange(35) % k, np.arange(35)] = np.inf
+    x[-1] = 1
+    with only("skinny"):
+        got = jblas.gemm(x, w if trans == "N" else w.T, trans_b=trans)
+    assert_array_equal(np.float32(got), (np.float32(x)[..., None] * np.float32(w)).sum(1))
