@@ -114,7 +114,7 @@ def spr(case: Case) -> Spellings:
 
 
 def _lapack(case: Case) -> Function:
-    [routine] = scipy.linalg.lapack.get_lapack_funcs([case.name], dtype=case.dtype)
+    routine: Any = scipy.linalg.lapack.get_lapack_funcs(case.name, dtype=case.dtype)
     return lambda *arguments: routine(*arguments, uplo="L")[0]
 
 
