@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jblas.arguments import FLOAT_DTYPES, check_is_array, check_key, promote
 from jblas.dispatch import jitted
 from jblas.fused import gemm_call
-from jblas.mx.array import MXArray
+from jblas.mx.array import MXArray, with_views, without_views
 from jblas.mx.convert import dequantize
 from jblas.mx.recipe import Recipe, check_recipe
 from jblas.mx.straight_through import quantized_product
@@ -54,26 +54,32 @@ def dot_general(
       recipe: quantises the dense operands along the contraction, as `mx.matmul` does.
       key: as in `mx.matmul`.
     """
-    operands, views = [], []
-    for name, x in (("lhs", lhs), ("rhs", rhs)):
-        if not isinstance(x, MXArray):
-            check_is_array(_ROUTINE, name, x)
-        stored, is_view = x.as_stored() if isinstance(x, MXArray) else (x, False)
-        operands.append(stored)
-        views.append(is_view)
-    if recipe is not None:
-        check_recipe(_ROUTINE, recipe)
-    check_key(_ROUTINE, key)
+    check_drop_in(_ROUTINE, {"lhs": lhs, "rhs": rhs}, recipe, key)
     contracted, batch = (tuple(map(_as_axes, pair)) for pair in dimension_numbers)
+    views, stored = without_views((lhs, rhs))
+    options = hashable_options(precision, preferred_element_type)
+    return jitted(_dot_general, views, (contracted, batch), *options, out_sharding, recipe)(
+        stored, key
+    )
+
+
+def check_drop_in(routine: str, operands: dict[str, Any], recipe: Any, key: Any) -> None:
+    for name, x in operands.items():
+        if not isinstance(x, MXArray):
+            check_is_array(routine, name, x)
+    if recipe is not None:
+        check_recipe(routine, recipe)
+    check_key(routine, key)
+
+
+def hashable_options(precision: Any, dtype: DTypeLike | None) -> tuple[Any, np.dtype | None]:
     precision = tuple(precision) if isinstance(precision, list) else precision
-    dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-    flags: Any = tuple(views), (contracted, batch), precision, dtype, out_sharding, recipe
-    return jitted(_dot_general, *flags)(operands, key)
+    return precision, None if dtype is None else np.dtype(dtype)
 
 
 def mx_result_dtype(*operands: Array | MXArray) -> np.dtype:
     """The dtype of a product with an MX operand: that of the dense ones, or else float32."""
-    return promote(*(x.as_stored()[0] if isinstance(x, MXArray) else x for x in operands))
+    return promote(*without_views(operands)[1])
 
 
 def _as_axes(axes: Any) -> Axes:
@@ -90,10 +96,7 @@ def _dot_general(
     stored: list[Any],
     key: Array | None,
 ) -> Array:
-    operands: list[Any] = [
-        MXArray(x, is_view) if isinstance(x, BlockScaled) else x
-        for x, is_view in zip(stored, views, strict=True)
-    ]
+    operands = with_views(views, stored)
     recipe = recipe if dimension_numbers[0][0] else None
     uses_mx = recipe is not None or any(isinstance(x, MXArray) for x in operands)
     is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or (

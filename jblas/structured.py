@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -36,15 +37,21 @@ def fitted(routine: str, structure: Structure, stored: Array) -> Structure:
         k = stored.shape[-2] - 1
         return structure.replace(bands=(k, 0) if structure.uplo == "L" else (0, k))
     if structure.storage == PACKED and stored.ndim:
-        check_packed_order(routine, packed_order(stored.shape[-1]))
+        check_packed_order(routine, packed_order(_known(routine, stored.shape[-1])))
     return structure
 
 
 def check_packed_order(routine: str, n: int) -> None:
-    if n > LARGEST_PACKED_ORDER:
+    if _known(routine, n) > LARGEST_PACKED_ORDER:
         raise ValueError(
             f"{routine}: a packed matrix can have order {LARGEST_PACKED_ORDER} at most, got {n}"
         )
+
+
+def _known(routine: str, size: Any) -> int:
+    if jax.export.is_symbolic_dim(size):
+        raise ValueError(f"{routine}: a packed matrix cannot have a symbolic size, got {size}")
+    return size
 
 
 def on_vectors(

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jblas.arguments import check_is_array, check_key
-from jblas.contraction import dot_general, mx_result_dtype
-from jblas.mx.array import MXArray
+from jblas.contraction import check_drop_in, dot_general, hashable_options, mx_result_dtype
+from jblas.dispatch import jitted
+from jblas.mx.array import MXArray, with_views, without_views
 from jblas.mx.convert import dequantize
-from jblas.mx.recipe import Recipe, check_recipe
+from jblas.mx.recipe import Recipe
 
 # Stands for a symbolic size while the order of the products is chosen.
 _TYPICAL_SIZE = 64
@@ -47,13 +47,32 @@ def einsum(
         operand takes `recipe.lhs`.
       key: as in `mx.matmul`.
     """
-    if recipe is not None:
-        check_recipe("einsum", recipe)
-    check_key("einsum", key)
-    inputs, output, arrays = opt_einsum.parser.parse_einsum_input((subscripts, *operands))
+    if not isinstance(subscripts, str):
+        inputs, output, operands = opt_einsum.parser.parse_einsum_input((subscripts, *operands))
+        subscripts = f"{inputs}->{output}"
+    check_drop_in("einsum", {f"operand {i}": x for i, x in enumerate(operands)}, recipe, key)
+    views, stored = without_views(operands)
+    if isinstance(optimize, list | tuple):
+        optimize = tuple(map(tuple, optimize))
+    options = hashable_options(precision, preferred_element_type)
+    return jitted(_einsum, subscripts, views, optimize, *options, out_sharding, recipe)(stored, key)
+
+
+def _einsum(
+    subscripts: str,
+    views: tuple[bool, ...],
+    optimize: Any,
+    precision: Any,
+    dtype: Any,
+    out_sharding: Any,
+    recipe: Recipe | None,
+    stored: list[Any],
+    key: Array | None,
+) -> Array:
+    arrays = with_views(views, stored)
+    inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, *arrays))
     terms = [_term(i, arrays[i], names) for i, names in enumerate(inputs.split(","))]
     _check_sizes(terms)
-    dtype = preferred_element_type
     if dtype is None and any(isinstance(x, MXArray) for x in arrays):
         dtype = mx_result_dtype(*(term.array for term in terms))
     elif dtype is None and not all(jax.typeof(term.array).weak_type for term in terms):
@@ -77,7 +96,6 @@ def einsum(
                 left.append(_contract(x, y, kept, None, key=own_key, **options))
         return _contract(x, y, output, out_sharding, key=key, **options).array
 
-    arrays = [term.array for term in terms]
     if out_sharding is None or len(path) == 1:
         return contract_all(arrays, key, out_sharding)
     # As in JAX, the compiler shards the intermediate results.
@@ -92,9 +110,6 @@ class _Term(NamedTuple):
 
 
 def _term(position: int, x: Any, names: str) -> _Term:
-    if not isinstance(x, MXArray):
-        check_is_array("einsum", f"operand {position}", x)
-        x = jnp.asarray(x)
     if len(names) != x.ndim:
         raise ValueError(
             f"einsum: operand {position} has shape {x.shape}, but {len(names)} subscripts"

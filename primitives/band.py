@@ -52,7 +52,8 @@ def multiply(structure: Structure, ab: Array, x: Array, m: int, transposed: bool
 
     batch = jnp.broadcast_shapes(ab.shape[:-2], x.shape[:-2])
     zeros = jnp.zeros((*batch, x.shape[-2], n if transposed else m), x.dtype)
-    return lax.fori_loop(0, diagonals, add_diagonal, zeros, unroll=_UNROLL)
+    unroll = _UNROLL if isinstance(diagonals, int) else None
+    return lax.fori_loop(0, diagonals, add_diagonal, zeros, unroll=unroll)
 
 
 def outer(structure: Structure, x: Array, y: Array) -> Array:

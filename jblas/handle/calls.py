@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from jblas.handle.binding import Bound, bind, check_outputs_are_apart
-from jblas.handle.contexts import EAGER, is_64_bit, keeping_64_bits, off_the_mesh
+from jblas.handle.contexts import EAGER, computing_on, is_64_bit, keeping_64_bits, off_the_mesh
 from jblas.handle.errors import invalid
 from jblas.handle.execute import execute
 from jblas.handle.memory import is_host
@@ -76,7 +76,7 @@ def _deliver(call: Bound, result: Any, device: Any) -> Any:
         [(memory, offset)] = call.places[name]
         memory.data[offset] = result
         return None
-    with keeping_64_bits(is_64_bit(dtype)), jax.default_device(device), off_the_mesh():
+    with keeping_64_bits(is_64_bit(dtype)), computing_on(device), off_the_mesh():
         return _to_array(dtype.type(result))
 
 

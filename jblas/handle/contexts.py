@@ -1,6 +1,7 @@
-"""Keeps JAX's settings from narrowing a handle's types or moving its work to a mesh."""
+"""Keeps JAX's settings from narrowing a handle's types or moving its work elsewhere."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -33,6 +34,17 @@ def apply_whole(function: Callable[..., Any], *arguments: Any, is_wide: bool) ->
 
 def is_64_bit(dtype: np.dtype) -> bool:
     return dtype.itemsize >= (16 if dtype.kind == "c" else 8)
+
+
+def computing_on(device: Any) -> AbstractContextManager[Any]:
+    """`jax.default_device`, which is skipped for its cost where it would change nothing."""
+    current = jax.config.jax_default_device or _first_device()
+    return UNCHANGED if device is current else jax.default_device(device)
+
+
+@functools.cache
+def _first_device() -> Any:
+    return jax.local_devices()[0]
 
 
 def off_the_mesh() -> AbstractContextManager[Any]:

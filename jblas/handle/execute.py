@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jblas.handle.binding import Bound, Place
-from jblas.handle.contexts import UNCHANGED, apply_whole, is_64_bit, keeping_64_bits
+from jblas.handle.contexts import UNCHANGED, apply_whole, computing_on, is_64_bit, keeping_64_bits
 from jblas.handle.errors import BlasError, Status, unsupported
 from jblas.handle.memory import Memory, on_device
 from jblas.handle.plan import Operand, Program
@@ -42,9 +42,9 @@ class _Run(NamedTuple):
 def execute(call: Bound, stream: Stream | None, limits: Limits) -> dict[str, Array]:
     """Returns the results that the plan does not write. `stream` is None under a trace."""
     found = [x for places in call.places.values() for x, _ in places if x.address is None]
-    device = stream.device if stream else jax.config.jax_default_device
+    placement = computing_on(stream.device) if stream else UNCHANGED
     try:
-        with UNCHANGED if limits is NO_LIMITS else within(limits), jax.default_device(device):
+        with UNCHANGED if limits is NO_LIMITS else within(limits), placement:
             if found:
                 return _with_device_memory(call, list(dict.fromkeys(found)), stream)
             return _with_host_memory(call, stream)

@@ -1,6 +1,7 @@
 """`MXArray`."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -173,6 +174,18 @@ class MXArray:
         return cls(BlockScaled(data, stored_scales, *static, *rest))
 
 
+def without_views(operands: Iterable[Any]) -> tuple[tuple[bool, ...], list[Any]]:
+    """Splits off each MX operand's transposition as a flag, so that `jit` does not carry it out."""
+    pairs = [x.as_stored() if isinstance(x, MXArray) else (x, False) for x in operands]
+    return tuple(is_view for _, is_view in pairs), [stored for stored, _ in pairs]
+
+
+def with_views(views: Iterable[bool], stored: Iterable[Any]) -> list[Any]:
+    """Undoes `without_views`."""
+    pairs = zip(stored, views, strict=True)
+    return [MXArray(x, is_view) if isinstance(x, BlockScaled) else x for x, is_view in pairs]
+
+
 def _from_json(text: bytes) -> tuple[MXFormat, int]:
     name, padding = json.loads(text)
     return FORMATS[name], padding
@@ -232,16 +245,11 @@ def _matmul(a: Any, b: Any) -> Array:
     """`gemm`, with NumPy's rule for vectors."""
     if getattr(a, "ndim", None) != 1 and getattr(b, "ndim", None) != 1:
         return jblas.gemm(a, b)
-    stored = [x.as_stored() if isinstance(x, MXArray) else (x, False) for x in (a, b)]
-    operands, transposed = zip(*stored, strict=True)
-    return jitted(_with_vectors, transposed)(*operands)
+    views, stored = without_views((a, b))
+    return jitted(_with_vectors, views)(stored)
 
 
-def _with_vectors(transposed: tuple[bool, ...], *operands: Any) -> Array:
-    vectors = [axis for axis, x in zip((-2, -1), operands, strict=True) if x.ndim == 1]
-    matrices = [jax.tree.map(jnp.atleast_2d, x) for x in operands]
-    a, b = (
-        MXArray(x, is_view) if isinstance(x, BlockScaled) else x
-        for x, is_view in zip(matrices, transposed, strict=True)
-    )
+def _with_vectors(views: tuple[bool, ...], stored: list[Any]) -> Array:
+    vectors = [axis for axis, x in zip((-2, -1), stored, strict=True) if x.ndim == 1]
+    a, b = with_views(views, jax.tree.map(jnp.atleast_2d, stored))
     return jblas.gemm(a, b, trans_b="T" if -1 in vectors else "N").squeeze(vectors)

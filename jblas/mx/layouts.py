@@ -79,7 +79,8 @@ def pack_fp4(codes: ArrayLike) -> Array:
     """
     codes = _bytes("pack_fp4", "codes", codes)
     padded = _pad_to_multiples(codes, 2)
-    return (padded[..., 0::2] & 15) | (padded[..., 1::2] << 4)
+    even, odd = jnp.unstack(padded.reshape(*padded.shape[:-1], padded.shape[-1] // 2, 2), axis=-1)
+    return (even & 15) | (odd << 4)
 
 
 def unpack_fp4(packed: ArrayLike, length: int | None = None) -> Array:

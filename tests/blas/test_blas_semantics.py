@@ -196,3 +196,9 @@ def test_constant_zero_factors_hide_nan(routine):
     )
     for problem, result, given in zip(cases, results, inputs, strict=True):
         assert problem.error(result, given) <= 1, problem
+
+
+def test_rotmg_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        *_, param = jblas.rotmg(1.0, 1.0, 2.0, 1.0)
+    assert param.tolist() == [0, 0, -0.5, 0.5, 0]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from collectives import assert_close, mesh_of, placed, random
 from jax import export
 from jax.sharding import PartitionSpec as P
@@ -112,3 +113,16 @@ def test_the_compilation_cache_hits_in_another_process(tmp_path):
     command = [sys.executable, "-c", CACHED, tmp_path]
     first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
     assert first[0] == second[0] and first[1] == second[2] == "0" != second[1]
+
+
+def test_symbolic_bands_and_packed_orders():
+    ab, x = np.random.default_rng(0).standard_normal((3, 6), "f"), np.arange(6, dtype="f")
+    k, n = jax.export.symbolic_shape("k, n")
+    band, vector = jax.ShapeDtypeStruct((k, n), "f"), jax.ShapeDtypeStruct((n,), "f")
+    exported = jax.export.export(jax.jit(jblas.sbmv))(band, vector)
+    np.testing.assert_allclose(
+        exported.call(ab, x), scipy.linalg.blas.ssbmv(2, 1, ab, x, lower=1), 1e-5
+    )
+    for routine in (jblas.spr, jblas.tpttr):
+        with pytest.raises(ValueError, match="packed matrix cannot have a symbolic size"):
+            jax.eval_shape(routine, vector)

@@ -62,6 +62,12 @@ def test_typed_scales_are_padded_with_zero_bytes():
     np.testing.assert_array_equal(np.asarray(typed).view(np.uint8), mx.to_aclblas_scales(scales))
 
 
+def test_packing_sharded_codes():
+    codes, mesh = random_bytes(3, 8), jax.make_mesh((2,), ("x",))
+    sharded = jax.device_put(codes, jax.NamedSharding(mesh, jax.P(None, "x")))
+    np.testing.assert_array_equal(mx.pack_fp4(sharded), codes[:, ::2] & 15 | codes[:, 1::2] << 4)
+
+
 def test_the_even_index_takes_the_low_nibble():
     codes = np.array([[1, 2, 15], [0, 7, 8]], np.uint8)
     packed = mx.pack_fp4(codes)
