@@ -11,7 +11,6 @@ from jblas.arguments import check_is_array
 from jblas.dispatch import jitted
 from jblas.fused import Activation, apply_epilogue, gemm_call, stored_matrix
 from jblas.mx.array import MXArray
-from jblas.mx.placement import on_any_mesh
 from jblas.primitives.grouped import MOST_ROWS, GroupedGemm, group_offsets
 from jblas.primitives.precision import PrecisionLike, precision_level
 
@@ -56,7 +55,7 @@ def grouped_gemm(
     result = apply_epilogue(_ROUTINE, _call, operands, flags, {"bias": bias}, activation, out_dtype)
     if not callable(activation):
         return result
-    return jitted(on_any_mesh, _zero_past_last_group)(result, group_sizes)
+    return jitted(_zero_past_last_group)(result, group_sizes)
 
 
 def _zero_past_last_group(result: Array, sizes: Array) -> Array:

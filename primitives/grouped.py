@@ -30,7 +30,9 @@ def group_offsets(sizes: Array, rows: Any) -> Array:
     Whatever the sizes, these start at 0, never fall and never pass `rows`: a negative size counts
     as 0, and groups are cut at the last row.
     """
-    rows = jnp.asarray(rows, jnp.int32)
+    rows, sharding = jnp.asarray(rows, jnp.int32), jax.typeof(sizes).sharding
+    if sharding.spec[-1]:
+        sizes = jax.sharding.reshard(sizes, sharding.update(spec=jax.P(*sharding.spec[:-1])))
     sizes = jnp.pad(jnp.clip(sizes, 0, rows), [(0, 0)] * (sizes.ndim - 1) + [(1, 0)])
     # A sum passes `rows` before it can wrap around, and the running maximum keeps it there.
     ends = jnp.minimum(lax.cumsum(sizes.astype(jnp.uint32), sizes.ndim - 1), rows.astype("uint32"))

@@ -285,8 +285,18 @@ def test_a_missing_psum_is_an_error(routine):
         mapped(*placed(mesh_of((2,)), (X[0], X[1]), [P(None, "x")] * 2))
 
 
-def test_a_function_as_activation_with_sharded_group_sizes():
-    x, w, sizes = random(8, 6), random(4, 6, 5), np.array([2, 0, 3, 1])
-    wanted = jnp.cos(jax.lax.ragged_dot(x, w, sizes)).at[6:].set(0)
-    operands = placed(mesh_of(), [x, w, sizes], [P("y"), P(), P("x")])
-    assert_close(jblas.grouped_gemm(*operands, activation=jnp.cos), wanted)
+@pytest.mark.parametrize("activation", ["sigmoid", jax.nn.sigmoid])
+def test_group_sizes_may_be_sharded_with_their_experts(activation):
+    arrays, sizes = (random(8, 6), random(4, 6, 5), random(4, 5)), np.array([2, 0, 3, 1])
+
+    def dense(x, w, bias):
+        y = jax.lax.ragged_dot(x[:6], w, sizes) + bias[np.repeat(range(4), sizes)]
+        return jnp.pad(jax.nn.sigmoid(y), ((0, 2), (0, 0)))
+
+    *sharded, counts = placed(mesh_of(), [*arrays, sizes], [P("y"), P("x"), P("x"), P("x")])
+
+    def layer(x, w, bias):
+        return jblas.grouped_gemm(x, w, counts, bias=bias, activation=activation)
+
+    assert_close(layer(*sharded), dense(*arrays))
+    assert_close(jax.jit(with_gradients(layer))(*sharded), jax.jit(with_gradients(dense))(*arrays))

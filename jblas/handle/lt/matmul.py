@@ -18,6 +18,12 @@ from jblas.primitives.dtypes import BF16, E4M3, E5M2, F16, F32, INT8, INT32, is_
 
 ARGUMENTS = ("alpha", "A", "B", "beta", "C", "D", "low", "high", *POINTERS)
 _FP8, _WIDE = (E4M3, E5M2), (F32, F16, BF16)
+_ONLY_DEFAULT = (
+    "transc",
+    "fill_mode",
+    "d_out_scale_pointer",
+    *(f"{x}_scale_mode" for x in ("c", "d", "d_out", "epilogue_aux")),
+)
 _E8M0 = np.dtype(jnp.float8_e8m0fnu)
 
 
@@ -129,7 +135,7 @@ class _Planner:
 
     def _check_settings(self) -> None:
         matmul, d = self.matmul, self.problem.D
-        for name in ("transc", "fill_mode", "d_out_scale_pointer", "c_scale_mode", "d_scale_mode"):
+        for name in _ONLY_DEFAULT:
             if str(getattr(matmul, name)) != str(Matmul._field_defaults[name]):
                 raise unsupported(name, "can only have its default value")
         if matmul.epilogue == "DEFAULT":
