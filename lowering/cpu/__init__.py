@@ -2,7 +2,6 @@
 
 from jblas.lowering.cpu.gemm import GEMM_KERNELS
 from jblas.lowering.cpu.grouped import GROUPED_KERNELS
-from jblas.lowering.cpu.huge_pages import MAP_KERNELS
 from jblas.lowering.cpu.quantize import QUANTIZE_KERNELS
 from jblas.lowering.cpu.reductions import REDUCTION_KERNELS
 from jblas.lowering.cpu.self_test import why_unusable
@@ -13,7 +12,6 @@ if reason := why_unusable():
 
 KERNELS = {
     "gemm": GEMM_KERNELS,
-    "map": MAP_KERNELS,
     "quantize": QUANTIZE_KERNELS,
     "reduction": REDUCTION_KERNELS,
     **GROUPED_KERNELS,

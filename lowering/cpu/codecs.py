@@ -1,6 +1,8 @@
 """Vector code that converts between stored number types and the types that kernels compute in."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from jblas.lowering.cpu.values import (
     DOUBLE,
     FLOAT,
     HALF,
+    I8,
     I16,
     I32,
     I64,
@@ -23,6 +26,11 @@ from jblas.primitives.mx.formats import FORMATS, NAN_SCALE, SCALE_BIAS, MXFormat
 # `float8_bits` leaves E4M3 short of this factor, which MX code folds into the scale.
 FLOAT8_GAIN = {E4M3: 2.0**8, E5M2: 1.0}
 _FP4 = FORMATS["mxfp4"]
+_AVX2_BYTES = 32
+# The lane that each byte's bfloat16 reaches, once bytes are paired up and the pairs are widened.
+_LANES_OF_BYTES = [16 * b + 8 * (c % 2) + 4 * a + c // 2 for a, b, c in np.ndindex(2, 2, 8)]
+# LLVM would turn a shuffle by constants into one that crosses the halves, which is slower.
+_BYTES_OF_BLOCK = np.array(_LANES_OF_BYTES, np.uint8) % 16
 
 
 def load_dense(
@@ -57,6 +65,11 @@ def float8_bits(codes: Value, dtype: np.dtype) -> Value:
         shifted = codes.convert(I16) << 7
         halves = shifted ^ ((shifted + 0x80) & 0x4000)
     return halves.bitcast(HALF).convert(FLOAT)
+
+
+def shuffles_bytes(f: Function, lanes: int) -> bool:
+    """Whether to decode so many codes as bytes. AVX2 is slow to widen them across its halves."""
+    return f.machine.vector_bytes == _AVX2_BYTES and lanes % _AVX2_BYTES == 0
 
 
 def elements(f: Function, codes: Value, fmt: MXFormat) -> Value:
@@ -100,6 +113,37 @@ def float4(f: Function, codes: Value, scale: Value | None = None) -> Value:
             magnitudes = f.intrinsic("x86.avx2.permps", floats, table, part)
             parts.append((magnitudes.bitcast(I32) ^ (part << 28)).bitcast(FLOAT))
     return concatenate(parts)
+
+
+def float4_from_bytes(
+    f: Function, packed: Value, first_bits: Sequence[Any], scale: Value | None = None
+) -> Value:
+    """Decodes the nibble at each of `first_bits` in turn, which must give 32 values in all.
+
+    Two look-ups give the bytes of a bfloat16. The codes are so placed that it ends in its own lane.
+    """
+
+    def in_both_halves(x: Value) -> Value:
+        return x.shuffle([*range(16)] * 2)
+
+    def look_up(table: Value, indices: Value) -> Value:
+        return f.intrinsic("x86.avx2.pshuf.b", indices.type, in_both_halves(table), indices)
+
+    if packed.lanes == _AVX2_BYTES:
+        placed = packed.shuffle(_LANES_OF_BYTES)
+    else:
+        placed = look_up(packed, f.load(f.address(_BYTES_OF_BLOCK), vector(I8, _AVX2_BYTES)))
+    bits = (f.constant(first_bits[lane // packed.lanes]) for lane in _LANES_OF_BYTES[::4])
+    shifts = concatenate([x.convert(I32).splat(1) for x in bits])
+    codes = (placed.bitcast(I32) >> shifts).bitcast(I8) & 15
+    row = f.address(_float4_byte_tables()) + (SCALE_BIAS if scale is None else scale) * 32
+    low, high = (look_up(f.load(row + at, vector(I8, 16)), codes) for at in (0, 16))
+    parts = []
+    for eight in (range(8), range(8, 16)):
+        order = [half + i + source for half in (0, 16) for i in eight for source in (0, 32)]
+        pairs = low.shuffle(order, high).bitcast(I32)
+        parts += [pairs << 16, pairs & 0xFFFF0000]
+    return concatenate(parts).bitcast(FLOAT)
 
 
 def one_scale(f: Function, scale: Value, fmt: MXFormat, dtype: np.dtype) -> Value:
@@ -154,3 +198,9 @@ def _float4_tables(lanes: int) -> np.ndarray:
     aligned = padded[-padded.ctypes.data % CACHE_LINE // 4 :][: tables.size]
     aligned[:] = tables.ravel()
     return aligned
+
+
+@functools.cache
+def _float4_byte_tables() -> np.ndarray:
+    """For each scale byte, the low and then the high bytes of the 16 codes' bfloat16 values."""
+    return _float4_tables(16).view(np.uint8).reshape(256, 16, 4)[..., 2:].mT.copy()

@@ -1,6 +1,7 @@
 """Which of the CPU kernels and XLA is fastest for a gemm: fixed rules from measured crossovers.
 
-They were measured on two Zen 5 cores; `python -m jblas bench --filter sweep` shows how they hold.
+They were measured on two cores of Zen 5 (AVX-512) and of Zen 3 (AVX2).
+`python -m jblas bench --filter sweep` shows how they hold.
 """
 
 import math
@@ -56,7 +57,8 @@ def _is_skinny(call: Gemm) -> bool:
     (few, many), large_k_axis = sorted((m, n)), call.k_axes[m <= n]
     # Dot products end with a sum across lanes, so short ones pay only for the fewest rows.
     least_k = 128 if large_k_axis == -1 and few > 4 else _SHORT_K
-    return few <= skinny.MAX_ROWS and many >= 64 and k >= least_k
+    most = skinny.MAX_ROWS if machine.host().registers == 32 else skinny.MAX_ROWS // 2
+    return few <= most and many >= 64 and k >= least_k
 
 
 def _is_batch_within(call: Gemm, side: int) -> bool:
@@ -112,7 +114,8 @@ def _for_many_rows(call: Gemm) -> Verdict:
         and call.trans_a == "N"
     ):
         return "xla", "for a large result with a short contraction and no epilogue"
-    if _suits_library(call) and m <= 64 and n >= 1024 and call.trans_b == "N" and is_plain:
+    is_flat = m <= 64 and n >= 1024 and call.trans_b == "N"
+    if _suits_library(call) and is_flat and is_plain and host.has_avx512:
         return "xla", "for too few rows to repay packing the other operand"
     if can_pair(call) and "amx-bf16" in host.features:
         return "xla", "for bf16, where it can use the processor's matrix unit"

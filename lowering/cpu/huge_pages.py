@@ -49,4 +49,4 @@ def _declines(call: Call, _: Target) -> str | None:
     return None
 
 
-MAP_KERNELS = [Kernel("huge_pages", "native", _run, _declines)]
+HUGE_PAGES = Kernel("huge_pages", "native", _run, _declines)

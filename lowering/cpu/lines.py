@@ -256,7 +256,8 @@ def _solve_lines(
             walker.walk([line], None, (x, [-x_i]))
 
 
-def update_packed(call: Update) -> Array:
+def update(call: Update) -> Array:
+    """For a packed triangle, or for one of full storage if there is no `beta`."""
     call = call.with_real_alpha()
     dtype, n, batch = call.epilogue_dtype, call.sizes["n"], call.batch_shape
     u, v = (
@@ -266,8 +267,9 @@ def update_packed(call: Update) -> Array:
     if call.alpha is not None:
         alpha = call.alpha[..., None, None]
         u, v = jnp.where(alpha == 0, 0, alpha * u), jnp.where(alpha == 0, 0, v)
+    u, v = (v, u) if call.structure.storage == FULL else (u, v)
     old = [] if call.c is None else [call.scale(call.beta, call.c).astype(dtype)]
-    is_idle = jnp.array(call.returns_at_once() & bool(old), ndmin=len(batch) + 1)
+    is_idle = jnp.array(call.returns_at_once() & bool(old), ndmin=len(call.shape))
     workers = batched.workers_for(math.prod(call.shape) * dtype.itemsize * u.shape[-2])
     parts = -(-2 * workers // math.prod(batch))
     total = batched.run(
@@ -289,7 +291,14 @@ def _update_lines(task: Task, structure: Structure, dtype: np.dtype) -> None:
     with f.range(task.size(task.part + 2), task.size(task.part + 3)) as j, f.range(0, terms) as t:
         line, factor = line_of(structure, j, n, n), numbers.load(v, t * n + j)
         source = (t > 0).select(result, old[0]) if old else result
-        for i, entries, count in numbers.steps(line.start.min(j), line.stop.max(j + 1)):
+        start, stop = line.start.min(j), line.stop.max(j + 1)
+        if structure.storage == FULL:
+            rest = (stop, n) if _ends_at_diagonal(structure) else (f.constant(0), start)
+            with f.when(t.equals(0)):
+                for i, entries, count in numbers.steps(*rest):
+                    kept = numbers.load(source, line.base + i, entries, count)
+                    numbers.store(result, line.base + i, kept if old else kept.like(0), count)
+        for i, entries, count in numbers.steps(start, stop):
             total = numbers.load(source, line.base + i, entries, count)
             total = total if old else (t > 0).select(total, 0)
             column = numbers.load(u, t * n + i, entries, count)

@@ -195,6 +195,10 @@ class Reader:
 
     def _block(self, fmt: MXFormat, row: Row, dtype: np.dtype) -> Value:
         f, scalar = self.f, type_for(dtype)
+        has_table = fmt.bits == 4 and not fmt.scale_format and dtype == F32
+        if has_table and codecs.shuffles_bytes(f, fmt.block):
+            packed = f.load(row.data, vector(I8, HALF_BLOCK))
+            return codecs.float4_from_bytes(f, packed, (0, 4), f.byte(row.scales))
         fields, at = [], row.data
         for width in fmt.planes:
             size = fmt.block * width // 8
@@ -202,7 +206,7 @@ class Reader:
             fields.append(concatenate([plane >> first_bit for first_bit in range(0, 8, width)]))
             at += size
         codes, scale_byte = _joined(fmt, fields), f.byte(row.scales)
-        if fmt.bits == 4 and not fmt.scale_format and dtype == F32:
+        if has_table:
             return codecs.float4(f, codes, scale_byte)
         scale = codecs.one_scale(f, scale_byte, fmt, dtype)
         if fmt.scale_format:
@@ -213,15 +217,21 @@ class Reader:
         self, fmt: MXFormat, row: Row, width: int, dtype: np.dtype, count: Value | None
     ) -> Value:
         f, code_type = self.f, _code_type(fmt)
-        fields = [
-            f.load(plane, vector(I8, width), count).convert(code_type, unsigned=True)
-            >> f.constant(first_bit).convert(code_type).splat(width)
-            for plane, first_bit in zip(row.planes, row.first_bits, strict=True)
-        ]
+        planes = [f.load(plane, vector(I8, width), count) for plane in row.planes]
+        if fmt.bits == 4 and codecs.shuffles_bytes(f, width):
+            parts = planes[0].split(BLOCK)
+            values = concatenate([codecs.float4_from_bytes(f, x, row.first_bits) for x in parts])
+        else:
+            fields = [
+                plane.convert(code_type, unsigned=True)
+                >> f.constant(first_bit).convert(code_type).splat(width)
+                for plane, first_bit in zip(planes, row.first_bits, strict=True)
+            ]
+            values = codecs.elements(f, _joined(fmt, fields), fmt)
         scales = codecs.scales(f, f.load(row.scales, vector(I8, width), count), fmt, dtype)
         if fmt.scale_format:
             scales *= codecs.tensor_scales(f, row.tensor_scales, dtype, width, count)
-        return codecs.elements(f, _joined(fmt, fields), fmt).convert(type_for(dtype)) * scales
+        return values.convert(type_for(dtype)) * scales
 
 
 def _code_type(fmt: MXFormat) -> Any:

@@ -44,7 +44,9 @@ class _Loop:
         self.reader = Reader(f, encoding, Stored(*rest[:-4]))
         self.many, self.ks = Span(*rest[-4:-2]), Span(*rest[-2:])
         self._dtype, self._group = dtype, group
-        self._keeps = groups > 1 and (paired or encoding.is_slow_to_decode)
+        # Reading narrow strips of many rows again is slow too.
+        is_narrow = not encoding.k_is_columns and not machine.has_avx512
+        self._keeps = groups > 1 and (paired or encoding.is_slow_to_decode or is_narrow)
         self.lanes = machine.vector_bytes // dtype.itemsize
         self.scalar = type_for(dtype)
         self.wide = vector(self.scalar, self.lanes)
@@ -89,7 +91,7 @@ def dot_rows(
 ) -> Native:
     loop = _Loop(machine, encoding, dtype, group, groups, paired)
     f, reader, lanes = loop.f, loop.reader, loop.lanes
-    height = 4 if machine.registers == 32 or group == 1 else 2
+    height = 4 if machine.registers == 32 or (group == 1 and not encoding.is_slow_to_decode) else 2
     # Separate totals for alternate vectors keep enough additions in flight.
     ways = 2 if height * group <= 4 else 1
     longest = SMALL_BYTES // (group * dtype.itemsize)
@@ -149,21 +151,26 @@ def add_rows(
     width = vectors * lanes
     halves_share_bytes = encoding.halves_share_bytes
     bits = encoding.format.bits if encoding.format and encoding.blocks_in_columns else 8
-    next_block = BLOCK * bits // 8 * reader.stride
-    # Two rows a step, 16 apart, read shared bytes once, or keep more additions in flight.
+    # The rows that are read side by side. Narrow vectors take so little of each that fewer pay.
+    is_whole = machine.has_avx512 or groups > 1 or (encoding.format and (bits < 8 or group > 1))
+    tall = BLOCK if is_whole else 4 if group <= 2 and not encoding.format else 8
+    half_tall, next_block = tall // 2, tall * bits // 8 * reader.stride
+    # A row from each half in one step reads shared bytes once, or keeps more additions in flight.
     can_double = paired or halves_share_bytes or group * vectors <= 4
-    ways = 2 if group * vectors <= 4 else 1
+    has_registers = machine.registers == 32 or not encoding.format
+    ways = 2 if group * vectors <= 4 and has_registers else 1
 
     def blocks_of_rows() -> Iterator[tuple[Value, Value | None]]:
         """Yields where each starts, and its number of rows, or None for a whole one to double."""
         if can_double:
-            yield from f.chunks(loop.ks.size, BLOCK)
+            yield from f.chunks(loop.ks.size, tall)
         else:
-            with f.range(0, loop.ks.size, BLOCK) as k:
-                yield k, (loop.ks.size - k).min(BLOCK)
+            with f.range(0, loop.ks.size, tall) as k:
+                yield k, (loop.ks.size - k).min(tall)
 
     def read(k: Value, half: Any, offset: Value, j: Value, count: Value | None) -> Value:
-        row = reader.row_in_block((loop.ks.start + k) // BLOCK, half, offset)
+        index = loop.ks.start + k + offset + half * half_tall
+        row = reader.row_in_block((loop.ks.start + k) // BLOCK, half, offset, index)
         column = loop.many.start + j
         if not (halves_share_bytes and isinstance(half, int) and half):
             reader.prefetch(row, column, width, next_block, into_first_level=False)
@@ -172,11 +179,11 @@ def add_rows(
     def steps(k: Value, rows: Value | None, *columns: Any) -> Iterator[list[_Step]]:
         """Loops over one block of rows."""
         if not paired:
-            with f.range(0, HALF_BLOCK if rows is None else rows) as r:
-                single = r // HALF_BLOCK, r % HALF_BLOCK
+            with f.range(0, half_tall if rows is None else rows) as r:
+                single = r // half_tall, r % half_tall
                 places: Any = [(0, r), (1, r)] if rows is None else [single]
                 yield [
-                    (r + way * HALF_BLOCK, partial(read, k, *place, *columns))
+                    (r + way * half_tall, partial(read, k, *place, *columns))
                     for way, place in enumerate(places)
                 ]
             return

@@ -32,7 +32,8 @@ class _Plan:
 
     Attributes:
       conjugates: for a complex product, whether `a` and `b` are conjugated.
-      is_ragged: whether the last tile of a row hangs over the edge.
+      is_ragged: whether the last tile of a row hangs over the edge, and must be masked. Else
+        vectors that would are moved back, to overlap those before them.
     """
 
     dtype: np.dtype
@@ -61,9 +62,10 @@ def _plan(call: Gemm) -> _Plan:
     if is_complex(call.raw_dtype):
         n, conjugates = 2 * n, (call.trans_a == "C", call.trans_b == "C")
     lanes = min(host.vector_bytes // dtype.itemsize, max(4, 1 << (n - 1).bit_length()))
-    vectors = _even_share(-(-n // lanes), host.registers // 8)
+    vectors = _even_share(-(-n // lanes), max(3, host.registers // 8))
     rows = _even_share(m, min(_MOST_ROWS, host.registers * 3 // 4 // vectors))
-    is_ragged = n % (vectors * lanes) != 0
+    # Only AVX-512 has cheap masks.
+    is_ragged = n % (vectors * lanes) != 0 and (host.has_avx512 or n < lanes)
     return _Plan(dtype, a, b, call.trans_b != "N", rows, vectors, lanes, is_ragged, conjugates)
 
 
@@ -128,6 +130,7 @@ def _multiply_small(task: Task, plan: _Plan, finish: Finish) -> None:
         # The last tile overlaps the one before, so that none is short.
         i = step.min(m - plan.rows)
         columns = [j + v * lanes for v in range(plan.vectors)]
+        columns = columns if plan.is_ragged else [c.min(n - lanes) for c in columns]
         totals = {
             cell: Variable(f, f.constant(0, wide)) for cell in np.ndindex(plan.rows, plan.vectors)
         }

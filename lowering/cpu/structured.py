@@ -9,6 +9,7 @@ from jax import Array
 from jblas.lowering.complex import from_real_products
 from jblas.lowering.cpu import crossovers, diagonals, library_solve, lines, rearrange, tasks
 from jblas.lowering.cpu.gemm import method_fields, run_blocked, run_openblas
+from jblas.lowering.cpu.huge_pages import HUGE_PAGES
 from jblas.lowering.cpu.triangular import Triangular
 from jblas.lowering.kernel import Kernel
 from jblas.lowering.scipy_routines import LARGEST_SIZE
@@ -117,6 +118,11 @@ def _suits_library(call: OnVectors) -> bool:
     return not _is_band(call) and "r" in call.sizes and max(call.sizes.values()) <= LARGEST_SIZE
 
 
+def _is_complex_triangle_update(call: Any) -> bool:
+    is_triangle = isinstance(call, Update) and bool(call.structure.uplo) and call.beta is None
+    return is_triangle and is_complex(call.raw_dtype) and call.sizes["n"] > _SMALL_TRIANGLE
+
+
 _TRIANGULAR = _kernel(
     "triangular",
     _run_triangular,
@@ -147,11 +153,19 @@ STRUCTURED_KERNELS = {
             "a full or packed triangle, a matrix of vectors and 32-bit sizes",
         ),
     ],
+    "map": [
+        # XLA's loop over complex numbers is not vectorised.
+        _kernel(
+            "lines",
+            lines.update,
+            _is_complex_triangle_update,
+            f"an update of one complex triangle of order over {_SMALL_TRIANGLE}",
+        ),
+        HUGE_PAGES,
+    ],
     "repack": [_kernel("repack", rearrange.repack, lambda _: True, "anything")],
     "update": [
-        _kernel(
-            "lines", lines.update_packed, lambda c: c.structure.storage == PACKED, "packed storage"
-        ),
+        _kernel("lines", lines.update, lambda c: c.structure.storage == PACKED, "packed storage"),
         _kernel("half_gemm", _run_half_gemm, lambda c: c.structure.storage == FULL, "full storage"),
     ],
 }

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jblas
 from jblas.check.kernels import kernel_error, only
 from jblas.check.problem import Problem
+from jblas.check.routine_problem import RoutineProblem
 from jblas.lowering.cpu import huge_pages, machine
 
 FLAGS = ["".join(flags) for flags in itertools.product("NTC", repeat=2)]
@@ -55,6 +56,21 @@ def test_complex_vectors(each_machine, problem):
 def test_threads_share_a_long_contraction(monkeypatch, cores, kernel, problem):
     monkeypatch.setattr(machine, "core_count", lambda: cores)
     assert kernel_error(kernel, problem) <= 1
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        RoutineProblem("her", (67,), "complex64", "L"),
+        RoutineProblem("her", (67,), "complex64", "U", "alpha=0 c"),
+        RoutineProblem("her2", (411,), "complex128", "U", "alpha"),
+        RoutineProblem("her2", (67,), "complex64", "L", batches=((2, 1), (3,), (), (3,))),
+        RoutineProblem("syr2", (70,), "complex64", "U"),
+    ],
+    ids=str,
+)
+def test_updates_of_a_complex_triangle(problem):
+    assert kernel_error("lines", problem) <= 1
 
 
 def test_half_of_a_deep_product():
