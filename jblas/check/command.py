@@ -13,6 +13,7 @@ from jblas.check.grouped import GROUPED_CASES
 from jblas.check.kernels import Case, able_kernels, kernel_error
 from jblas.check.quantize import QUANTIZE_CASES
 from jblas.check.routine_cases import ROUTINE_CASES
+from jblas.check.routine_problem import RoutineProblem
 from jblas.console import console, table, with_progress
 from jblas.device import Device
 from jblas.isolation import Failure, Pool, Worker
@@ -24,6 +25,8 @@ ALL_CASES: tuple[Case, ...] = (
     *GROUPED_CASES,
     *QUANTIZE_CASES,
     *ROUTINE_CASES,
+    # Large enough for huge pages, and so too large for the interpreters, which share the rest.
+    RoutineProblem("scal", (2**23 + 3,)),
 )
 
 # A kernel that keeps hanging has failed, and must not use up the time of the others.

@@ -235,7 +235,8 @@ def _narrow_tiles(plan: Plan, style: Style) -> list[Tiles]:
     if arithmetic.promotes:
         limits.append(_MAX_UNPROMOTED_DEPTH)
     if left.is_mx and not left.has_blocks_along_k:
-        limits.append(SWIZZLE_BYTES)  # Each byte is then one step along k.
+        # Each byte is then one step along k, and the decoded tile takes shared memory too.
+        limits.append(SWIZZLE_BYTES // (2 if plan.gpu.has_little_shared_memory else 1))
     least = SWIZZLE_BYTES // arithmetic.dtypes[0].itemsize
     depth = _fitted(plan, max([least, *(d for d in _NARROW_DEPTHS if d <= min(limits))]))
     # Decoding is bound by instructions, which four warpgroups issue best. They have few registers.

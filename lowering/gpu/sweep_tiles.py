@@ -81,7 +81,8 @@ def choose_tiling(sweep: Sweep, thread_bytes: int) -> ThreadTiling:
     # Each load takes a register or more, however narrow it is.
     most = 32 if itemsize * run == 2 else 16
     repeats = min(most, max(1, thread_bytes // (max(read, itemsize) * run)))
-    repeats = min(repeats, _MOST_SPANNING_ENTRIES // run) if sweep.grain else repeats
+    # An entry that is loaded alone also has an address and a mask of its own.
+    repeats = min(repeats, _MOST_SPANNING_ENTRIES // max(run, 2)) if sweep.grain else repeats
     needed = [-(-size // edge) for size, edge in zip(sweep.shape, base, strict=True)]
     down, along = _arrange(sweep, repeats, needed, base)
     tiling = ThreadTiling(sweep, (down * base[ROWS], along * base[COLUMNS]), 1, warps, lanes, run)

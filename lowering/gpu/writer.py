@@ -184,9 +184,13 @@ class Writer:
 
     @property
     def _slots(self) -> int:
+        plan = self.plan
+        # Two stages of Blackwell's tall tiles, in pieces, leave room for one.
+        is_crowded = plan.instruction == TCGEN05 and plan.arithmetic.is_split
+        if is_crowded or not plan.gpu.has_tma or plan.gpu.has_little_shared_memory:
+            return 1
         # Each tile starts again at the first slot, so their number must divide that of the strips.
-        gpu = self.plan.gpu
-        return math.gcd(2, self._strips) if gpu.has_tma and not gpu.has_little_shared_memory else 1
+        return math.gcd(2, self._strips)
 
     @property
     def _buffer_count(self) -> int:

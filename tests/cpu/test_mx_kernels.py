@@ -63,7 +63,8 @@ def test_integer_cases(each_machine, problem):
     assert kernel_error("integer", problem) <= 1
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxint8"])
+# Without a byte dot product, the kernel does not take MXINT8 weights.
+@pytest.mark.parametrize("format", ["mxfp4"] + ["mxint8"] * machine.host().has_byte_dot)
 def test_integer_product_at_the_edges_of_its_scales(format):
     least, greatest = integer._ORDINARY_SCALES
     edges = [0, least - 1, least, 127, greatest, greatest + 1, 200, 254]

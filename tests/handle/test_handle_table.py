@@ -8,6 +8,7 @@ import pytest
 from handle_oracle import LAPACK, SCALAR, Problem
 
 import jblas
+from jblas.handle.planner import planner_of
 from jblas.handle.table import ROUTINES
 
 NAMES = [
@@ -41,7 +42,8 @@ def test_on_the_host(name):
         problem = problem_for(name, seed)
         problem.check(*run(problem, problem.memory))
         routine = problem.routine
-        if not routine.plan("full", problem.arguments(routine.parameters, problem.offsets)).library:
+        arguments = problem.arguments(routine.parameters, problem.offsets)
+        if not planner_of(routine)("full", arguments).library:
             break
 
 

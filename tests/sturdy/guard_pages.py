@@ -16,6 +16,7 @@ from sturdy.differential import able_kernels
 import jblas
 from jblas.check.kernels import only
 from jblas.check.routine_problem import RoutineProblem
+from jblas.handle.planner import planner_of
 from jblas.lowering.cpu import machine, runtime
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -110,7 +111,7 @@ def run_library(name):
     for seed in range(8):
         call = random_handle_calls.Draw(name, seed, seed, (9, 70)[seed % 2])
         routine = call.routine.returning()
-        plan = routine.plan("full", call.arguments(routine.parameters, call.offsets))
+        plan = planner_of(routine)("full", call.arguments(routine.parameters, call.offsets))
         if not plan.library:
             break
         for end in ENDS:

@@ -35,6 +35,7 @@ RAGGED = (
     RoutineProblem("trmm", (37, 11), flags="LLNN"),
     RoutineProblem("trsm", (11, 37), flags="RUNN"),
     RoutineProblem("spr2", (37,), flags="U"),
+    RoutineProblem("her2", (67,), "complex64", "U"),
     RoutineProblem("syrk", (37, 11), flags="N-"),
     RoutineProblem("trttp", (37,), flags="L"),
 )

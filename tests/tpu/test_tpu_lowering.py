@@ -130,7 +130,8 @@ def test_the_gradient_runs_on_the_kernel(weight, products, chip):
     gradient = jax.grad(lambda *inputs: layer(*inputs).sum(), wanted)
     lowered = lower(gradient, x, w, c, bias, mesh=mesh_of(chip))
     forward, *backward = kernels = kernels_in(lowered)
-    assert len(kernels) == products
+    # One more multiplies the gradient of `c` by `beta`.
+    assert len(kernels) == products + 1
     assert_read_in_place(lowered, forward, x, w, c)
     assert all((1, 2000, 3000) in kernel.operand_shapes for kernel in backward)
 
