@@ -23,7 +23,7 @@ class Draw(Problem):
         self._operation = ROUTINES[name].operation.name
         self._is_triangular = self._operation[0] == "t" and self._operation[2] in "ms"
         # The bound grows with the depth of a sum, as that of `Answer` does.
-        self._reached, self.roundings = {}, 8 + np.sqrt(largest)
+        self._reached, self._places, self.roundings = {}, {}, 8 + np.sqrt(largest)
         super().__init__(ROUTINES[name], np.random.default_rng(settings_seed), largest=largest)
 
     def _random(self, dtype, size):
@@ -38,7 +38,7 @@ class Draw(Problem):
         return super()._scalar(name) * (0 if name == self._zero and may_be_zero else 1)
 
     def _allocate(self, name, shape):
-        places = super()._allocate(name, shape)
+        places = self._places[name] = super()._allocate(name, shape)
         if self._zero == "entries":
             memory = self.memory[name]
             memory[self._values.random(memory.size) < self._values.choice([0, 0.5, 1])] = 0
@@ -62,9 +62,8 @@ class Draw(Problem):
         if self._reached and self._is_triangular:
             # A triangular routine may spoil more.
             [name] = self.routine.operation.writes
-            is_written = self.expected[name] != self.memory[name]
-            is_written |= self.memory[name] == 0
-            self.expected[name][is_written & np.isnan(np.asarray(buffers[name]))] = np.nan
+            written = np.ravel(self._places[name])
+            self.expected[name][written[np.isnan(np.asarray(buffers[name])[written])]] = np.nan
         self.check(buffers, jax.device_get(result))
 
 
