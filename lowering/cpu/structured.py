@@ -65,8 +65,9 @@ def _run_half_gemm(call: Update) -> Array:
     if call.sizes["n"] <= _SMALL_TRIANGLE:
         raw = gemm.bind()
     else:
-        run = run_openblas if crossovers.fastest(gemm)[0] == "openblas" else run_blocked
-        raw = run(gemm, structure.uplo or "L")
+        # OpenBLAS packs again for each strip of a triangle, which only complex numbers repay.
+        suits_library = is_complex(gemm.raw_dtype) and crossovers.fastest(gemm)[0] == "openblas"
+        raw = (run_openblas if suits_library else run_blocked)(gemm, structure.uplo or "L")
     if not structure.uplo:
         raw = rearrange.dense(structure.replace(uplo="L"), raw, in_place=True)
     return call.finish(raw)
