@@ -29,6 +29,8 @@ from jblas.primitives.product import Product, Update
 _MAX_EXTENT = 2**31 - 2**10
 _SMALLEST_TILE = 64
 _OLDEST_JAX_FOR_FLOAT64 = (0, 12, 2)
+# With an older one, ptxas ignores `setmaxnreg` on sm_120, and the main loops spill.
+_OLDEST_JAX_FOR_SM_120 = (0, 12, 2)
 
 STYLES = {
     "hopper": Style(WGMMA),
@@ -82,6 +84,8 @@ def _instruction_declines(instruction: str, call: Any) -> str | None:
             return f"it needs more than {FEW_LINES} rows and columns"
         if call.raw_dtype == INT32 and gpu.capability != (10, 0):
             return f"tcgen05 has no int8 at {gpu}"
+    if gpu.capability >= (12, 0) and jax.__version_info__ < _OLDEST_JAX_FOR_SM_120:
+        return f"GPUs of {gpu} need JAX 0.12.2 or later, not {jax.__version__}"
     if not is_64_bit:
         is_needless = instruction == MMA and gpu.capability == HOPPER
         return "on a Hopper GPU it serves only 64-bit types" if is_needless else None

@@ -76,6 +76,10 @@ def compile_configuration(chip, configuration):
     return binary, executable.memory_analysis().temp_size_in_bytes
 
 
+def refused_as_too_old():
+    return pytest.raises(NotImplementedError, match=r"need JAX 0\.12\.2")
+
+
 def assert_sound(binary, chip=H100):
     assert binary.shared_bytes <= chip.shared_bytes
     loops = binary.loops_around(PRODUCT)
@@ -108,8 +112,8 @@ def assert_step_is_ordered(loop):
 @pytest.mark.thorough
 def test_configuration(configuration, for_chip):
     chip, problem = configuration.chip, configuration.problem
-    if problem.needs_x64 and jax.__version_info__ < (0, 12, 2):
-        with jax.enable_x64(True), pytest.raises(NotImplementedError, match=r"need JAX 0\.12\.2"):
+    if (problem.needs_x64 or chip == RTX_5090) and jax.__version_info__ < (0, 12, 2):
+        with jax.enable_x64(problem.needs_x64), refused_as_too_old():
             compile_for(chip, configuration.compute, configuration.abstract_inputs())
         return
     binary, scratch = for_chip(compile_configuration, chip, configuration)
@@ -212,6 +216,10 @@ def compile_program(chip, name):
 )
 @pytest.mark.thorough
 def test_structured_and_grouped(chip, name, for_chip):
+    if chip == RTX_5090 and jax.__version_info__ < (0, 12, 2):
+        with refused_as_too_old():
+            compile_program(chip, name)
+        return
     binary, scratch = for_chip(compile_program, chip, name)
     assert_sound(binary, chip)
     if name in ("syrk", "symm", "trmm") or (chip, name) == (H100, "few experts"):
