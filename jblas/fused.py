@@ -150,7 +150,8 @@ def _placed(call: WithEpilogue, out_sharding: NamedSharding | PartitionSpec) -> 
         [like] = jax.make_jaxpr(
             lambda: jax.sharding.reshard(jnp.zeros(shape), out_sharding)
         )().out_avals
-    except ValueError as error:
+    # JAX 0.10 only asserts that it has no more axes than the shape.
+    except (AssertionError, ValueError) as error:
         raise ValueError(f"gemm: out_sharding does not fit a result of {shape}: {error}") from error
     if like.sharding.spec.unreduced or like.sharding.spec.reduced:
         raise ValueError("gemm: out_sharding cannot have unreduced or reduced axes")

@@ -71,10 +71,8 @@ def _function(name: str, function: object) -> str:
         signature = f"(handle: Handle | None, {_parameters(routine, False)}) -> StatusCode"
     else:
         signature = str(inspect.signature(function))  # type: ignore[arg-type]
-        signature = signature.replace(
-            "jblas.handle.buffer.Buffer | numpy.ndarray | jax.Array", "Pointer"
-        )
         signature = re.sub(r"[\w.]+\.(?=\w)", "", signature)
+        signature = signature.replace("Buffer | ndarray | Array", "Pointer")
         parameters, result = signature.split(" -> ")
         if hasattr(function, "__wrapped__"):
             result = "StatusCode" if result == "None" else f"tuple[StatusCode, {result}]"

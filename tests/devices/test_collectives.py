@@ -264,16 +264,20 @@ def test_the_bytes_that_a_tensor_parallel_block_moves():
 
 
 def test_a_mesh_that_is_partly_manual():
-    def local(x, w):
-        return jax.lax.psum(jblas.gemm(x, w), "x")
+    def with_product(product):
+        mapped = jax.shard_map(
+            lambda x, w: jax.lax.psum(product(x, w), "x"),
+            in_specs=(P(None, "x"), P("x")),
+            out_specs=P(),
+            axis_names={"x"},
+        )
+        return run(mapped, *placed(mesh, (X[0], W), (P("y", "x"), P("x"))))
 
     with jax.set_mesh(mesh := mesh_of()), jblas.use_backend("native"):
-        mapped = jax.shard_map(
-            local, in_specs=(P(None, "x"), P("x")), out_specs=P(), axis_names={"x"}
-        )
-        result, moved = run(mapped, *placed(mesh, (X[0], W), (P("y", "x"), P("x"))))
+        (result, moved), (_, plainly_moved) = map(with_product, (jblas.gemm, jnp.matmul))
     assert_close(result, X[0] @ W)
-    assert moved.keys() == {"all-reduce"}
+    # JAX 0.10 gathers here, whatever the product.
+    assert moved == plainly_moved and "all-reduce" in moved
 
 
 @pytest.mark.parametrize(
