@@ -1,6 +1,5 @@
-"""Quantisation bit for bit against gfloat, the MXArray type, and MX products at the edges."""
+"""Quantisation and its inverse, bit for bit against gfloat."""
 
-import itertools
 import math
 import pickle
 from fractions import Fraction
@@ -11,24 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mx_oracles import ELEMENTS, ORACLES
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jblas
 from jblas import mx
 from jblas.check.problem import mx_values
 
-ORACLES = {
-    "mxfp8_e4m3": gfloat.formats.format_info_mxfp8_e4m3,
-    "mxfp8_e5m2": gfloat.formats.format_info_mxfp8_e5m2,
-    "mxfp6_e2m3": gfloat.formats.format_info_mxfp6_e2m3,
-    "mxfp6_e3m2": gfloat.formats.format_info_mxfp6_e3m2,
-    "mxfp4": gfloat.formats.format_info_mxfp4_e2m1,
-    "mxint8": gfloat.formats.format_info_mxint8,
-}
-ELEMENTS = {name: info.etype for name, info in ORACLES.items()} | {"nvfp4": ORACLES["mxfp4"].etype}
 each_ocp_format = pytest.mark.parametrize("format", ORACLES)
 each_format = pytest.mark.parametrize("format", ELEMENTS)
-each_backend = pytest.mark.parametrize("backend", ["native", "xla", "interpret"])
 each_quantizer = pytest.mark.parametrize(
     "backend", ["native", pytest.param("xla", marks=pytest.mark.thorough)]
 )
@@ -253,28 +243,6 @@ def test_nvfp4_of_any_size(size):
     assert_allclose(mx.dequantize(mx.quantize(x, "nvfp4")), x, atol=max(size / 5, 2.0**-133))
 
 
-def test_a_stack_of_nvfp4_arrays_keeps_each_tensor_scale():
-    x = np.random.default_rng(0).standard_normal((3, 20, 5), np.float32) * np.float32(
-        [1, 9, 99, 1, 1]
-    )
-    singles = [mx.quantize(x[..., i], "nvfp4") for i in range(5)]
-    w = jax.vmap(lambda x: mx.quantize(x, "nvfp4"), 2, 2)(x)
-    assert_array_equal(w.tensor_scale[0, 0], [single.tensor_scale for single in singles])
-    assert np.isnan(jax.jit(lambda w: w.tensor_scale)(w))
-    values = np.stack([mx.dequantize(single) for single in singles], -1)
-    same = mx.from_codes(w.codes, w.scales, "nvfp4", 1, w.tensor_scale)
-    assert_array_equal(mx.dequantize(same), values)
-    assert_allclose(x[0].T @ w, x[0].T @ values, rtol=1e-4, atol=1e-3)
-    assert_allclose(w @ x[0].T, values @ x[0].T, rtol=1e-4, atol=1e-3)
-
-
-def test_nvfp4_arrays_joined_along_their_blocks_are_refused():
-    w = mx.quantize(jnp.ones((2, 16)), "nvfp4")
-    joined = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], 1), w)
-    with pytest.raises(ValueError, match="cannot be joined along their block axis"):
-        jnp.ones((1, 32)) @ joined.T
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize("format", ["mxfp6_e3m2", "mxint8", "nvfp4"])
 @pytest.mark.parametrize(("dtype", "rule"), [("float64", "best"), ("float8_e4m3fn", "rceil")])
@@ -334,66 +302,6 @@ def test_a_traced_code_that_is_too_large_gives_nan():
     assert np.isnan(mx.dequantize(build(np.uint8([0x21, 1])))).all()
 
 
-def test_storage_is_packed():
-    x = jnp.ones((64, 128))
-    assert mx.quantize(x, "mxfp4").nbytes == 64 * 128 * 17 // 32
-    assert mx.quantize(x, "mxfp8_e4m3", 0).nbytes == 64 * 128 * 33 // 32
-    assert mx.quantize(x, "mxfp6_e2m3").nbytes == 64 * 128 * 25 // 32
-    assert mx.quantize(x, "nvfp4").nbytes == 64 * (128 * 9 // 16 + 4)
-
-
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_vmap_and_scan_see_the_axes_of_the_array(format):
-    x = np.random.default_rng(0).standard_normal((3, 40, 5), np.float32)
-    x[0, 0] = 5  # Every slice then has the same tensor scale.
-    w = mx.quantize(x, format, axis=1)
-    values = mx.dequantize(w)
-    for axis in (0, 2):
-        assert_array_equal(jax.vmap(mx.dequantize, axis, axis)(w), values)
-    mapped = jax.vmap(lambda x: mx.quantize(x, format), 2, 2)(x)
-    assert_array_equal(mx.dequantize(mapped), values)
-    rows = x[0].T
-    assert_allclose(jax.lax.map(lambda w: rows @ w, w), rows @ values, atol=1e-5)
-    assert_allclose(jax.vmap(lambda w: rows @ w)(w), rows @ values, atol=1e-5)
-
-
-@pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4"])
-def test_indexing_leaves_the_blocks_whole(format):
-    w = mx.quantize(np.random.default_rng(0).standard_normal((3, 40, 4), "f"), format, axis=1)
-    dense, rows = np.asarray(mx.dequantize(w)), np.array([[2, 0], [0, 1]])
-    for index in [1, ..., np.s_[..., None, ::2], np.s_[rows, :, 3], np.array([True, False, True])]:
-        assert_array_equal(mx.dequantize(w[index]), dense[index], strict=True)
-    assert_array_equal(mx.dequantize(w.mT[0, 1:]), dense.mT[0, 1:], strict=True)
-    for index in [np.s_[:, 0], np.s_[..., :32, :], np.s_[None, 0, rows], np.ones((3, 40), bool)]:
-        with pytest.raises(IndexError, match="along axis 1, which has its blocks"):
-            w[index]
-    with pytest.raises(TypeError, match="not iterable"):
-        list(w)
-
-
-@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
-@pytest.mark.parametrize("change", [lambda x: x.astype(jnp.bfloat16), lambda x: x[..., :8]])
-def test_leaves_that_were_cast_or_cut_are_refused(format, change):
-    x = np.ones((2, 64), "f")
-    w = jax.tree.map(change, mx.quantize(x[None], format))
-    for function in (
-        lambda: x @ w.mT,
-        lambda: jblas.einsum("mk,gnk->gmn", x, w),
-        lambda: jblas.grouped_gemm(x, w, np.array([2]), trans_b="T"),
-        lambda: mx.dequantize(w),
-        lambda: w.codes,
-        lambda: w.scales,
-    ):
-        with pytest.raises(ValueError, match="have been cast, or cut along its blocks"):
-            function()
-
-
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-def test_an_mx_array_does_not_pass_for_a_dense_one(convert):
-    with pytest.raises(TypeError, match=r"call mx\.dequantize"):
-        convert(mx.quantize(np.ones(32, "f"), "mxfp4"))
-
-
 @pytest.mark.parametrize("key", [0, "a", jax.random.split(jax.random.key(0)), np.ones(2)])
 def test_a_key_must_be_one_key(key):
     x = np.ones((32, 32), "f")
@@ -407,74 +315,9 @@ def test_a_key_must_be_one_key(key):
             function()
 
 
-def test_matmul_operator():
-    x = np.random.default_rng(0).standard_normal((6, 40), np.float32)
-    w, v = mx.quantize(x, "mxfp8_e4m3"), mx.quantize(x[0], "mxfp4")
-    dense = {id(q): np.asarray(mx.dequantize(q)) for q in (w, v)}
-    for a, b in [(w, x.T), (w, x[0]), (x[:, 0], w), (jnp.asarray(x.T), w), (w, v), (x, v), (v, v)]:
-        wanted = dense.get(id(a), a) @ dense.get(id(b), b)
-        assert (a @ b).shape == wanted.shape
-        assert_allclose(a @ b, wanted, atol=1e-4)
-    assert_allclose(x @ w.T, x @ dense[id(w)].T, atol=1e-4)
-
-
-def test_transposing_a_weight_copies_nothing():
-    x, w = jnp.ones((1, 512)), mx.quantize(jnp.ones((256, 512)), "mxfp4")
-    assert "transpose" not in jax.jit(lambda x, w: x @ w.T).lower(x, w).as_text()
-
-
 def test_quantize_passes_no_gradient():
     f = jax.grad(lambda x: mx.dequantize(mx.quantize(x, "mxfp4")).sum())
     assert_array_equal(f(jnp.ones(4)), 0)
-
-
-def row(format, value, scales):
-    code = np.uint8(gfloat.encode_float(ELEMENTS[format], value))
-    return mx.from_codes(np.full((1, 32 * len(scales)), code), np.uint8([scales]), format)
-
-
-@pytest.mark.parametrize(
-    ("backend", "format"),
-    [
-        *itertools.product(["native", "xla"], ORACLES),
-        ("interpret", "mxfp4"),
-        ("interpret", "mxfp8_e4m3"),
-    ],
-)
-@pytest.mark.parametrize(
-    ("a", "b", "expected"),
-    [
-        ([0, 0], [254, 254], 64),
-        ([0, 254], [254, 0], 64),
-        ([128, 128], [126, 126], 64),
-        ([255, 127], [127, 127], np.nan),
-        ([255, 0], [127, 254], np.nan),
-    ],
-)
-def test_extreme_scale_bytes(backend, format, a, b, expected):
-    with jblas.use_backend(backend):
-        assert_array_equal(row(format, 1, a) @ row(format, 1, b).T, [[expected]])
-
-
-@each_backend
-def test_values_outside_float32_meet_dense_ones(backend):
-    x = jnp.zeros((1, 32)).at[0, 0]
-    with jblas.use_backend(backend):
-        assert x.set(1) @ row("mxfp8_e4m3", 448, [0]).T == 1.75 * 2.0**-119
-        assert x.set(2.0**127) @ row("mxfp8_e4m3", 2.0**-9, [0]).T == 2.0**-9
-        assert x.set(2.0**-126) @ row("mxfp8_e4m3", 448, [254]).T == 896
-        assert x.set(-np.inf) @ row("mxfp8_e4m3", 2.0**-9, [0]).T == -np.inf
-        assert x.set(3e38) @ row("mxfp8_e4m3", 1, [127]).T == np.float32(3e38)
-
-
-@pytest.mark.parametrize(
-    ("backend", "format"), [*itertools.product(["native", "xla"], ELEMENTS), ("interpret", "mxfp4")]
-)
-def test_a_zero_block_adds_nothing(backend, format):
-    w = mx.quantize(jnp.repeat(jnp.arange(2.0), 32)[None], format)
-    assert w.scales[0, 0] == 0
-    with jblas.use_backend(backend):
-        assert_allclose(jnp.ones((1, 64)) @ w.T, 32, rtol=2e-7 * (format == "nvfp4"))
 
 
 ONES, BYTES = np.ones((2, 40), "float32"), np.ones((2, 40), "uint8")
